@@ -1,0 +1,3 @@
+from rdmapy.cli import main
+
+main(prog_name="rdmapy")

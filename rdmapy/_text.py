@@ -1,0 +1,26 @@
+"""Turning a peer's bytes and our own numbers into text that is safe to print."""
+
+from __future__ import annotations
+
+
+def escape(text: str | bytes) -> str:
+    """Spell out control characters, so that a peer's text cannot drive a terminal."""
+    if isinstance(text, bytes):
+        text = text.decode("utf-8", "backslashreplace")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def format_address(address: tuple[str, int]) -> str:
+    """`host:port`, with brackets around an IPv6 host."""
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def format_private_data(data: bytes) -> str:
+    """Private data without its padding: quoted if it is text, else in hex. Empty if all zero."""
+    data = data.rstrip(b"\0")
+    if not data:
+        return ""
+    if data.isascii() and data.decode().isprintable():
+        return repr(data.decode())
+    return data.hex(" ")
