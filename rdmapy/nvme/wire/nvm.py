@@ -1,0 +1,100 @@
+"""I/O commands of the NVM command set. `Command.lba` and `Command.blocks` read them back."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+
+from rdmapy.errors import FormatError
+from rdmapy.nvme.wire.command import Command, checked
+from rdmapy.nvme.wire.opcodes import IOOpcode
+
+MAX_BLOCKS = 1 << 16
+MAX_RANGES = 256
+MAX_RANGE_BLOCKS = 0xFFFF_FFFF
+
+# Bits of dword 12.
+FORCE_UNIT_ACCESS = 1 << 30
+DEALLOCATE_ZEROED = 1 << 25
+
+_DEALLOCATE = 1 << 2
+_DWORD = 0xFFFF_FFFF
+_LAST_LBA = (1 << 64) - 1
+_RANGE = struct.Struct("<4xIQ")
+
+
+def read(nsid: int, lba: int, blocks: int, *, force_unit_access: bool = False) -> Command:
+    """Read."""
+    return _blocks(IOOpcode.READ, nsid, lba, blocks, FORCE_UNIT_ACCESS if force_unit_access else 0)
+
+
+def write(nsid: int, lba: int, blocks: int, *, force_unit_access: bool = False) -> Command:
+    """Write. With `force_unit_access` it completes only once the data is on the media."""
+    return _blocks(IOOpcode.WRITE, nsid, lba, blocks, FORCE_UNIT_ACCESS if force_unit_access else 0)
+
+
+def compare(nsid: int, lba: int, blocks: int) -> Command:
+    """Compare, which fails with `Status.COMPARE_FAILURE` if the blocks differ from its data."""
+    return _blocks(IOOpcode.COMPARE, nsid, lba, blocks, 0)
+
+
+def write_zeroes(nsid: int, lba: int, blocks: int, *, deallocate: bool = False) -> Command:
+    """Write Zeroes. `deallocate` lets the controller free the blocks as well."""
+    return _blocks(IOOpcode.WRITE_ZEROES, nsid, lba, blocks, DEALLOCATE_ZEROED if deallocate else 0)
+
+
+def flush(nsid: int) -> Command:
+    """Flush."""
+    return Command(opcode=IOOpcode.FLUSH, nsid=checked("nsid", nsid, 0, _DWORD))
+
+
+def deallocate(nsid: int, ranges: Iterable[tuple[int, int]]) -> tuple[Command, bytes]:
+    """Dataset Management that deallocates `ranges` of (lba, blocks), and the data to send."""
+    data = b"".join(
+        _RANGE.pack(
+            checked("blocks", blocks, 0, MAX_RANGE_BLOCKS), checked("lba", lba, 0, _LAST_LBA)
+        )
+        for lba, blocks in ranges
+    )
+    command = Command(
+        opcode=IOOpcode.DATASET_MANAGEMENT,
+        nsid=checked("nsid", nsid, 0, _DWORD),
+        cdw10=checked("the number of ranges", len(data) // _RANGE.size, 1, MAX_RANGES) - 1,
+        cdw11=_DEALLOCATE,
+    )
+    return command, data
+
+
+def deallocates(command: Command) -> bool:
+    """Whether a Dataset Management deallocates its ranges. Otherwise it holds only hints."""
+    return bool(command.cdw11 & _DEALLOCATE)
+
+
+def ranges_length(command: Command) -> int:
+    """The bytes that the ranges of a Dataset Management take."""
+    return ((command.cdw10 & 0xFF) + 1) * _RANGE.size
+
+
+def parse_ranges(command: Command, data: bytes | bytearray | memoryview) -> list[tuple[int, int]]:
+    """The (lba, blocks) ranges of a Dataset Management. Unlike elsewhere, 0 blocks means none.
+
+    Raises:
+        FormatError: `data` is shorter than the command says.
+    """
+    length = ranges_length(command)
+    if len(data) < length:
+        raise FormatError(
+            f"{length // _RANGE.size} ranges need {length} bytes, but got {len(data)}"
+        )
+    return [(lba, blocks) for blocks, lba in _RANGE.iter_unpack(data[:length])]
+
+
+def _blocks(opcode: IOOpcode, nsid: int, lba: int, blocks: int, control: int) -> Command:
+    lba = checked("lba", lba, 0, _LAST_LBA)
+    return Command(
+        opcode=opcode,
+        nsid=checked("nsid", nsid, 0, _DWORD),
+        cdw10=lba & _DWORD,
+        cdw11=lba >> 32,
+        cdw12=control | checked("blocks", blocks, 1, MAX_BLOCKS) - 1,
+    )

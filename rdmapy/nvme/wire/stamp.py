@@ -1,0 +1,174 @@
+"""Blocks that say where and when they were written, so that a read can be judged.
+
+Version 1 of the stored format, little-endian:
+
+    0:4    CRC-32 of the rest of the block
+    4:6    b"RDMAPY"
+    10:2   version, 1
+    12:4   block size
+    16:8   LBA
+    24:8   generation
+    32:    payload: the SHAKE-128 stream of b"rdmapy block stamp 1", from byte
+           (LBA * 4099 + generation * 257) mod 65521
+
+A window on one fixed stream costs only a copy to make, does not compress, and differs all along
+the block between neighbouring LBAs and generations, so a torn write fails the checksum.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import itertools
+import operator
+import struct
+import zlib
+from collections.abc import Iterable, Sequence, Sized
+from typing import TYPE_CHECKING
+
+from rdmapy.errors import FormatError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+_MAGIC = b"RDMAPY"
+_VERSION = 1
+_HEADER = struct.Struct("<I6sHIQQ")
+_CHECKSUM = struct.Struct("<I")
+_WINDOWS = 65521  # A prime, so that neither stride below comes round early.
+_LBA_STRIDE = 4099
+_GENERATION_STRIDE = 257
+_MIN_BLOCK_SIZE = 64
+_SAMPLE_SIZE = 16
+
+
+class BlockFault(enum.Enum):
+    """What is wrong with a block that was read back."""
+
+    CORRUPT = "corrupt"
+    """It was stamped, and its bytes have changed since."""
+    STALE = "stale"
+    """It is intact but of an older generation: a write was lost."""
+    TOO_NEW = "too new"
+    """It is intact but of a later generation: something else has written it."""
+    MISPLACED = "misplaced"
+    """It is intact but belongs at another LBA."""
+    NEVER_WRITTEN = "never written"
+    """It holds no trace of a stamp."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BadBlock:
+    """A block that failed verification. `found_*` are None unless its stamp is intact."""
+
+    lba: int
+    fault: BlockFault
+    expected_generation: int | None = None
+    found_lba: int | None = None
+    found_generation: int | None = None
+
+    def __str__(self) -> str:
+        if self.fault is BlockFault.NEVER_WRITTEN:
+            return f"block {self.lba} was never written: it holds no stamp"
+        if self.fault is BlockFault.CORRUPT:
+            detail = "its checksum does not match"
+        elif self.fault is BlockFault.MISPLACED:
+            detail = f"it holds block {self.found_lba}, generation {self.found_generation}"
+        else:
+            detail = f"it holds generation {self.found_generation}, not {self.expected_generation}"
+        return f"block {self.lba} is {self.fault.value}: {detail}"
+
+
+def stamp_blocks(buffer: WriteableBuffer, *, lba: int, generation: int, block_size: int) -> None:
+    """Fill `buffer` with the stamped blocks that start at `lba`."""
+    with memoryview(buffer).cast("B") as view:
+        count = _count_blocks(view, lba, block_size)
+        lba, generation = operator.index(lba), operator.index(generation)  # NumPy's would overflow.
+        if not 0 <= generation < 1 << 64:
+            raise ValueError(f"generation {generation} does not fit in 64 bits")
+        stream = memoryview(_stream(block_size))
+        payload_size = block_size - _HEADER.size
+        for index in range(count):
+            start, here = index * block_size, lba + index
+            end = start + block_size
+            window = (here * _LBA_STRIDE + generation * _GENERATION_STRIDE) % _WINDOWS
+            view[start + _HEADER.size : end] = stream[window : window + payload_size]
+            _HEADER.pack_into(view, start, 0, _MAGIC, _VERSION, block_size, here, generation)
+            _CHECKSUM.pack_into(view, start, zlib.crc32(view[start + _CHECKSUM.size : end]))
+
+
+def check_blocks(
+    buffer: ReadableBuffer,
+    *,
+    lba: int,
+    generation: int | Sequence[int | None] | None,
+    block_size: int,
+) -> list[BadBlock]:
+    """The blocks of `buffer`, read from `lba`, that are not what was stamped there.
+
+    `generation` is one number for all the blocks or one for each. None accepts any generation.
+
+    Raises:
+        FormatError: a block was stamped in another version of the format.
+    """
+    with memoryview(buffer).cast("B") as view:
+        count = _count_blocks(view, lba, block_size)
+        generations: Iterable[int | None]
+        if not isinstance(generation, Sized):
+            generations = itertools.repeat(generation, count)
+        elif len(generations := generation) != count:
+            raise ValueError(f"{len(generation)} generations were given for {count} blocks")
+        bad = []
+        for index, expected in enumerate(generations):
+            start, here = index * block_size, lba + index
+            end = start + block_size
+            checksum, magic, version, _, found_lba, found = _HEADER.unpack_from(view, start)
+            if magic != _MAGIC or checksum != zlib.crc32(view[start + _CHECKSUM.size : end]):
+                fault = _damage(view[start:end].tobytes())
+                bad.append(BadBlock(lba=here, fault=fault, expected_generation=expected))
+                continue
+            if version != _VERSION:
+                raise FormatError(
+                    f"block {here} has a stamp of version {version}; "
+                    f"this rdmapy reads version {_VERSION}"
+                )
+            if found_lba != here:
+                fault = BlockFault.MISPLACED
+            elif expected is None or found == expected:
+                continue
+            else:
+                fault = BlockFault.STALE if found < expected else BlockFault.TOO_NEW
+            bad.append(
+                BadBlock(
+                    lba=here,
+                    fault=fault,
+                    expected_generation=expected,
+                    found_lba=found_lba,
+                    found_generation=found,
+                )
+            )
+        return bad
+
+
+def _damage(block: bytes) -> BlockFault:
+    """Tell a stamp that was damaged, even in its header, from data that never was one."""
+    stamped = _MAGIC in block[: _HEADER.size] or block[-_SAMPLE_SIZE:] in _stream(len(block))
+    return BlockFault.CORRUPT if stamped else BlockFault.NEVER_WRITTEN
+
+
+def _count_blocks(view: memoryview, lba: int, block_size: int) -> int:
+    if not _MIN_BLOCK_SIZE <= block_size < 1 << 28:
+        raise ValueError(f"block_size must be from {_MIN_BLOCK_SIZE} to 256 MiB, not {block_size}")
+    count, rest = divmod(len(view), block_size)
+    if rest:
+        raise ValueError(f"{len(view)} bytes are not a whole number of {block_size}-byte blocks")
+    if not 0 <= lba <= (1 << 64) - count:
+        raise ValueError(f"lba {lba} and the blocks after it do not fit in 64 bits")
+    return count
+
+
+@functools.lru_cache(maxsize=4)
+def _stream(block_size: int) -> bytes:
+    return hashlib.shake_128(b"rdmapy block stamp 1").digest(_WINDOWS + block_size)
