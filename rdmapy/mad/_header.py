@@ -22,3 +22,8 @@ class Mad(Record, size=256):
     attribute_id: int = uint(16, 2)
     attribute_modifier: int = uint(20, 4)
     data: bytes = octets(24, 232)
+
+    @property
+    def is_response(self) -> bool:
+        """Whether `method` has the response bit."""
+        return bool(self.method & 0x80)
