@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import operator
 import struct
 from collections.abc import Callable
@@ -135,7 +136,9 @@ def nested(kind: type[_R], offset: int) -> _R:
             raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
         return value.pack()
 
-    return converted(offset, kind.SIZE, decode=kind.unpack, encode=encode, default=kind())
+    # Records are immutable, and one that is nested is often unused or the same each time.
+    decode = functools.lru_cache(maxsize=16)(kind.unpack)
+    return converted(offset, kind.SIZE, decode=decode, encode=encode, default=kind())
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -228,7 +231,9 @@ class _Codec:
                 raise TypeError(f"{self._kind.__name__}.{name} overlaps another field")
             taken |= mask
             if words and start < words[-1][0].stop:
-                shared = words.pop()[0]
+                shared, is_integer = words.pop()
+                if not (is_integer and field.is_integer):
+                    raise TypeError(f"{self._kind.__name__}.{name} overlaps another field")
                 start, stop = shared.start, max(stop, shared.stop)
             words.append((range(start, stop), field.is_integer))
         return dict(words)
