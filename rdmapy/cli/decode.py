@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import os
 import stat
 import sys
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from rdmapy.nvme.wire.cm import CMStatus
 
 _PROGRESS_INTERVAL = 0.1
+_LINES_PER_WRITE = 256
 
 
 @click.command("decode")
@@ -58,8 +60,9 @@ def command(file: str, verbose: bool, as_json: bool) -> None:
             "warnings": capture.warnings,
         }
     elif capture.tracker.exchanges:
-        for connection in connections:
-            click.echo("\n".join(format_lines(connection)))
+        lines = itertools.chain.from_iterable(map(format_lines, connections))
+        while batch := list(itertools.islice(lines, _LINES_PER_WRITE)):
+            click.echo("\n".join(batch))
     elif error is None:
         click.echo(_explain_absence(capture))
     for warning in capture.warnings:

@@ -53,7 +53,7 @@ class Sighting:
         return Mad.unpack(self.wire)
 
     def read_as(self, kind: type[_M]) -> _M:
-        return kind.from_mad(self.mad)
+        return kind.unpack(self.wire[-kind.SIZE :])
 
 
 @dataclasses.dataclass(slots=True, eq=False)
