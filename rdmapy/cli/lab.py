@@ -1,0 +1,108 @@
+"""`rdmapy lab`: run a program in a throwaway guest that has Soft-RoCE."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import click
+
+from rdmapy.cli.output import reporting_errors
+
+# As timeout(1) and the shell have them, to stay clear of the program's own.
+TIMED_OUT, GUEST_DIED, NOT_FOUND, INTERRUPTED = 124, 125, 127, 130
+
+
+class _Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """A number with an optional unit."""
+
+    def __init__(self, name: str, units: Mapping[str, float]) -> None:
+        self.name = name
+        self._units = units
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        text = str(value)
+        unit = next((unit for unit in self._units if text.endswith(unit)), "")
+        try:
+            return float(text.removesuffix(unit)) * self._units.get(unit, 1)
+        except ValueError:
+            self.fail(f"{text!r} is not a number, bare or with {', '.join(self._units)}")
+
+
+_SECONDS = _Quantity("seconds", {"us": 1e-6, "ms": 1e-3, "s": 1})
+
+
+@click.group("lab")
+def command() -> None:
+    """Run programs in a throwaway guest that has Soft-RoCE.
+
+    \b
+    Example:
+      rdmapy lab run -- ibv_devinfo
+    """
+
+
+@command.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--kernel", metavar="KERNEL", help="6.12 (the default), 6.1, a .deb or a vmlinuz.")
+@click.option("--cpus", type=int, default=1, show_default=True, help="The guest's CPUs.")
+@click.option("--memory", type=int, default=2048, show_default=True, help="Its memory in MiB.")
+@click.option("--timeout", type=_SECONDS, help="Stop the guest after this long.")
+@click.option(
+    "--share",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False),
+    help="A folder that the guest may write. May be repeated.",
+)
+@click.option("--link", is_flag=True, help="Join two more devices, 198.51.100.1 and .2, by a wire.")
+@click.option("--delay", type=_SECONDS, help="The link's delay each way, such as 5ms.")
+@click.option("--loss", type=_Quantity("share", {"%": 0.01}), help="Its loss each way, such as 1%.")
+@click.option("--mtu", type=int, help="Its Ethernet MTU.  [default: 4200]")
+@click.option("--pcap", type=click.Path(dir_okay=False), help="Write its packets to this file.")
+@click.option("--count-instructions", is_flag=True, help="Make the clock run 1 ns an instruction.")
+@click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    program: tuple[str, ...],
+    link: bool,
+    delay: float | None,
+    loss: float | None,
+    mtu: int | None,
+    **options: Any,
+) -> None:
+    """Run PROGRAM as root in a guest that has rxe0 on 192.0.2.1 and 2001:db8::1.
+
+    The guest has this machine's files, working folder and environment, and no network card.
+    What it writes outside --share is discarded. The link's settings imply --link. The exit
+    status is the program's, or 124 after --timeout, or 125 if the guest died.
+
+    \b
+    Examples:
+      rdmapy lab run -- python my_script.py
+      rdmapy lab run --loss 1% --pcap link.pcap -- python my_script.py 198.51.100.2
+    """
+    from rdmapy.lab import Link
+
+    if link or any(value is not None for value in (delay, loss, mtu, options["pcap"])):
+        with reporting_errors():
+            options["link"] = Link()
+            options["link"].set(delay=delay, loss=loss, mtu=mtu)
+    run_and_exit(program, **options)
+
+
+def run_and_exit(program: Sequence[str], *, as_json: bool = False, **options: Any) -> NoReturn:
+    """Run `program` in the lab and exit as it did."""
+    from rdmapy import lab
+    from rdmapy._text import escape
+    from rdmapy.lab._run import ProgramNotFound
+
+    with reporting_errors(as_json=as_json):
+        try:
+            status = lab.run(program, **options).returncode
+        except KeyboardInterrupt as interrupt:
+            status = getattr(interrupt, "status", INTERRUPTED)
+        except ProgramNotFound as error:
+            click.echo(f"rdmapy: no such program: {escape(error.filename)}", err=True)
+            status = NOT_FOUND
+        except lab.LabError as error:
+            click.echo("rdmapy: " + "\n".join(map(escape, str(error).split("\n"))), err=True)
+            status = TIMED_OUT if isinstance(error, lab.LabTimeout) else GUEST_DIED
+    raise SystemExit(status)

@@ -1,0 +1,133 @@
+"""Decides where each test runs. The markers are described in pyproject.toml."""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from rdmapy import lab
+
+pytest.register_assert_rewrite("tests.support")
+
+# Set by tools/test.
+PART = os.environ.get("RDMAPY_TEST_PART")
+FOLDER = Path(os.environ.get("RDMAPY_TEST_FOLDER", ""))
+
+DEVICE_FIXTURES = {"rdma_device", "rdma_address", "rdma_pair"}
+LAB_FIXTURES = {"rdma_link", "kernel_target"}
+SECONDS_FOR_A_TEST_THAT_BOOTS = 300
+LEFT_TO_THE_LAB = pytest.StashKey[bool]()
+
+
+def needs_device(item):
+    return item.get_closest_marker("device") is not None
+
+
+@functools.cache
+def planned_paths():
+    files = [Path(name) for name in json.loads((FOLDER / "plan.json").read_text())]
+    return {*files, *(folder for file in files for folder in file.parents)}
+
+
+@functools.cache
+def configure_hypothesis():
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "rdmapy",
+        derandomize=True,
+        max_examples=10 if lab.inside() else 60,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("rdmapy")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    os.environ.pop("RDMAPY_TEST_PART", None)  # not for a pytest that a test starts
+    if PART == "lab" and config.option.xmlpath:
+        report = Path(config.option.xmlpath)
+        config.option.xmlpath = str(report.with_stem(f"{report.stem}-lab"))
+
+
+def pytest_ignore_collect(collection_path):
+    return True if PART == "lab" and collection_path not in planned_paths() else None
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    # Importing Hypothesis costs the guest seconds, so it waits for a file that uses it.
+    if b"hypothesis" in module_path.read_bytes() and not parent.config.option.hypothesis_profile:
+        configure_hypothesis()
+
+
+def pytest_itemcollected(item):
+    fixtures = set(getattr(item, "fixturenames", ()))
+    if fixtures & LAB_FIXTURES:
+        item.add_marker("lab_only")
+    if fixtures & DEVICE_FIXTURES or item.get_closest_marker("lab_only"):
+        item.add_marker("device")
+    if item.get_closest_marker("boots") and not item.get_closest_marker("timeout"):
+        item.add_marker(pytest.mark.timeout(SECONDS_FOR_A_TEST_THAT_BOOTS))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if PART == "native":
+        elsewhere = [item for item in items if needs_device(item)]
+        draft = FOLDER / "plan.draft"
+        draft.write_text(json.dumps(sorted({str(item.path) for item in elsewhere})))
+        draft.rename(FOLDER / "plan.json")
+        config.stash[LEFT_TO_THE_LAB] = bool(elsewhere)
+    elif PART == "lab":
+        elsewhere = [item for item in items if not needs_device(item)]
+    else:
+        elsewhere = [item for item in items if lab.inside() and item.get_closest_marker("boots")]
+    if gone := set(elsewhere):
+        config.hook.pytest_deselected(items=elsewhere)
+        items[:] = [item for item in items if item not in gone]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if lab.inside() or not needs_device(item):
+        return
+    advice = "Run it with tools/test, which boots the lab."
+    if item.get_closest_marker("lab_only"):
+        pytest.fail(f"This test changes the host, so it needs the lab. {advice}", pytrace=False)
+    if not any(Path("/sys/class/infiniband").glob("*")):
+        pytest.fail(f"This test needs an RDMA device, and there is none. {advice}", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    # A real adapter may lack a feature. What the lab has is known, so a skip there hides a fault.
+    if report.skipped and lab.inside() and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"A test may not skip in the lab. {report.longrepr[-1]}"
+    return report
+
+
+def pytest_sessionfinish(session, exitstatus):
+    if PART is None:
+        return
+    nothing_to_do = exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+    if nothing_to_do and session.config.stash.get(LEFT_TO_THE_LAB, False):
+        session.exitstatus = pytest.ExitCode.OK
+
+    stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
+
+    def tests(*outcomes):
+        return {report.nodeid for outcome in outcomes for report in stats.get(outcome, ())}
+
+    failed = tests("failed", "error")
+    counts = {
+        "passed": len(tests("passed", "xpassed") - failed),
+        "failed": len(failed),
+        "skipped": len(tests("skipped", "xfailed")),
+    }
+    (FOLDER / f"{PART}.json").write_text(json.dumps(counts))

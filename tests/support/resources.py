@@ -1,0 +1,42 @@
+"""The kernel's own account of RDMA objects: the oracle for leaks and for peers being ready."""
+
+import collections
+import contextlib
+import json
+import time
+
+from tests.support.processes import run, wait_until
+
+KINDS = ("pd", "cq", "qp", "mr", "cm_id", "srq")
+
+
+def resource_counts():
+    """Live objects by kind, summed over all devices and processes."""
+    totals = collections.Counter()
+    for device in json.loads(run(["rdma", "-j", "resource", "show"], check=True).stdout):
+        totals.update({kind: device.get(kind, 0) for kind in KINDS})
+    return dict(totals)
+
+
+@contextlib.contextmanager
+def no_leaks():
+    """Fail if the block leaves more objects than it found. The kernel frees some a little late."""
+    before = resource_counts()
+    yield
+    deadline = time.monotonic() + 5
+    while leaked := {k: n - before[k] for k, n in resource_counts().items() if n > before[k]}:
+        assert time.monotonic() < deadline, f"leaked {leaked}"
+        time.sleep(0.05)
+
+
+def wait_for_listener(port):
+    """Wait until some process listens on this RDMA port number."""
+
+    def listening():
+        ids = json.loads(run(["rdma", "-j", "resource", "show", "cm_id"], check=True).stdout)
+        return any(
+            entry.get("state") == "LISTEN" and entry.get("src-addr", "").endswith(f":{port}")
+            for entry in ids
+        )
+
+    wait_until(listening)
