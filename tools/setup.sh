@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Sourced by the other tools: `set_up LEVEL` installs what is missing and builds what has changed.
 # Each LEVEL includes the one before it: run, lab, test, lint.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -25,6 +26,7 @@ test nvme-cli          nvme-cli             nvme
 test fio               fio                  fio
 test tshark            wireshark-cli        tshark
 test tcpdump           tcpdump              tcpdump
+test procps            procps-ng            pgrep
 '
 
 say() { printf '%s\n' "$*" >&2; }
@@ -69,24 +71,9 @@ install_system_packages() {
   "${apt[@]}" install -y --no-install-recommends "${for_debian[@]}" >/dev/null
 }
 
-# Runs a command unless it has succeeded before on the same input, which comes on standard input.
-once_for_input() {
-  local stamp=$venv/.done-$1 digest
-  digest=$(sha256sum)
-  [[ -f $stamp && $(<"$stamp") == "$digest" ]] && return
-  "${@:2}" </dev/null
-  echo "$digest" >"$stamp"
-}
-
-install_python_packages() {
-  say "Installing rdmapy$1 in $venv"
-  "$venv/bin/python" -m pip install --quiet --editable "$root$1" 'setuptools>=70.1' >&2
-  native_sources | once_for_input extension true
-}
-
-native_sources() {
-  cat "$root"/{setup.py,build_ffi.py} "$root"/rdmapy/_native/*.[ch]
-}
+# A step is done when its stamp holds the digest of its present input.
+is_done() { [[ -f $venv/.done-$1 && $(<"$venv/.done-$1") == "$2" ]]; }
+mark_done() { echo "$2" >"$venv/.done-$1"; }
 
 build_extension() {
   say "Building the extension"
@@ -97,13 +84,28 @@ build_extension() {
   mv "$build"/rdmapy/_native/*.so "$root/rdmapy/_native/"
 }
 
+install_python_packages() {
+  local extras=$1 project native step
+  project=$({ echo "$root"; cat "$root/pyproject.toml"; } | sha256sum)
+  native=$(cat "$root"/{setup.py,build_ffi.py} "$root"/rdmapy/_native/*.[ch] | sha256sum)
+  if ! is_done "packages-${extras##*,}" "$project"; then
+    say "Installing rdmapy${extras:+[$extras]} in $venv"
+    "$venv/bin/python" -m pip install --quiet --editable "$root${extras:+[$extras]}" \
+      'setuptools>=70.1' >&2
+    for step in "" ${extras//,/ }; do mark_done "packages-$step" "$project"; done
+  elif ! is_done extension "$native" || ! compgen -G "$root/rdmapy/_native/*.so" >/dev/null; then
+    build_extension
+  fi
+  mark_done extension "$native"
+}
+
 set_up() {
   local levels extras=
   case $1 in
     run) levels=run ;;
     lab) levels="run lab" ;;
-    test) levels="run lab test" extras='[test]' ;;
-    lint) levels="run lab test" extras='[test,lint]' ;;
+    test) levels="run lab test" extras=test ;;
+    lint) levels="run lab test" extras=test,lint ;;
   esac
   mkdir -p "$venv"
   {
@@ -113,10 +115,7 @@ set_up() {
       say "Making a virtual environment in $venv"
       "${PYTHON:-python3}" -m venv "$venv"
     fi
-    once_for_input "packages$extras" install_python_packages "$extras" \
-      < <(echo "$root"; cat "$root/pyproject.toml")
-    compgen -G "$root/rdmapy/_native/*.so" >/dev/null || rm -f "$venv/.done-extension"
-    once_for_input extension build_extension < <(native_sources)
-  } 9>"$venv/.lock"
+    install_python_packages "$extras"
+  } 9>"$venv/.lock" </dev/null
   export PATH=$venv/bin:$PATH
 }
