@@ -58,9 +58,13 @@ def pytest_ignore_collect(collection_path):
     return True if PART == "lab" and collection_path not in planned_paths() else None
 
 
-def pytest_pycollect_makemodule(module_path, parent):
+def pytest_collectstart(collector):
     # Importing Hypothesis costs the guest seconds, so it waits for a file that uses it.
-    if b"hypothesis" in module_path.read_bytes() and not parent.config.option.hypothesis_profile:
+    if (
+        isinstance(collector, pytest.Module)
+        and not collector.config.getoption("hypothesis_profile", None)
+        and b"hypothesis" in collector.path.read_bytes()
+    ):
         configure_hypothesis()
 
 
@@ -82,10 +86,10 @@ def pytest_collection_modifyitems(config, items):
         draft.write_text(json.dumps(sorted({str(item.path) for item in elsewhere})))
         draft.rename(FOLDER / "plan.json")
         config.stash[LEFT_TO_THE_LAB] = bool(elsewhere)
-    elif PART == "lab":
+    elif lab.inside():
         elsewhere = [item for item in items if not needs_device(item)]
     else:
-        elsewhere = [item for item in items if lab.inside() and item.get_closest_marker("boots")]
+        elsewhere = []
     if gone := set(elsewhere):
         config.hook.pytest_deselected(items=elsewhere)
         items[:] = [item for item in items if item not in gone]

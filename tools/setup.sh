@@ -90,8 +90,9 @@ install_python_packages() {
   native=$(cat "$root"/{setup.py,build_ffi.py} "$root"/rdmapy/_native/*.[ch] | sha256sum)
   if ! is_done "packages-${extras##*,}" "$project"; then
     say "Installing rdmapy${extras:+[$extras]} in $venv"
-    "$venv/bin/python" -m pip install --quiet --editable "$root${extras:+[$extras]}" \
-      'setuptools>=70.1' >&2
+    # The default editable mode adds an import hook, and half a second to each Python in the lab.
+    "$venv/bin/python" -m pip install --quiet --config-settings editable_mode=compat \
+      --editable "$root${extras:+[$extras]}" 'setuptools>=70.1' >&2
     for step in "" ${extras//,/ }; do mark_done "packages-$step" "$project"; done
   elif ! is_done extension "$native" || ! compgen -G "$root/rdmapy/_native/*.so" >/dev/null; then
     build_extension

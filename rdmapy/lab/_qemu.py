@@ -26,8 +26,9 @@ _KERNEL_ARGUMENTS = (
     f"{KERNEL_FLAG} rdinit={INIT} console=ttyS0 quiet panic=-1 oops=panic "
     # A host that is busy would make the guest distrust its timers.
     "no_timer_check tsc=reliable nowatchdog "
-    # The guest guards nothing, and these cost time.
-    "mitigations=off init_on_alloc=0 nokaslr audit=0 lsm=capability cryptomgr.notests"
+    # The guest guards nothing, and these cost time. With random addresses, for one, the emulator
+    # translates the same code again for each process.
+    "mitigations=off init_on_alloc=0 nokaslr norandmaps audit=0 lsm=capability cryptomgr.notests"
 )
 
 

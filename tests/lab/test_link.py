@@ -91,13 +91,8 @@ def test_a_link_that_was_broken_is_replaced():
 
 
 def test_link_opens_only_in_the_guest():
-    link = lab.Link()
-    if lab.inside():
-        with link:
-            assert Path("/sys/class/net", link.a.interface).exists()
-    else:
-        with pytest.raises(lab.LabError, match="only in the lab"), link:
-            pass
+    with pytest.raises(lab.LabError, match="only in the lab"), lab.Link():
+        pass
 
 
 @pytest.mark.parametrize(

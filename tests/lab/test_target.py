@@ -80,13 +80,8 @@ def test_a_target_that_cannot_listen_leaves_nothing(kernel_target):
 
 
 def test_target_opens_only_in_the_guest():
-    target = lab.KernelTarget()
-    if lab.inside():
-        with target:
-            assert len(target.namespaces) == 1
-    else:
-        with pytest.raises(lab.LabError, match="only in the lab"), target:
-            pass
+    with pytest.raises(lab.LabError, match="only in the lab"), lab.KernelTarget():
+        pass
 
 
 @pytest.mark.parametrize(

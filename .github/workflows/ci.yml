@@ -1,0 +1,25 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    # The lab takes its kernel from Debian's packages.
+    container: debian:bookworm
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        kernel: ["6.12", "6.1"]
+    env:
+      RDMAPY_LAB_KERNEL: ${{ matrix.kernel }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: .ci/run
