@@ -1,6 +1,203 @@
-"""RDMA for Python."""
+"""RDMA for Python: connections, verbs and registered buffers.
 
-from rdmapy._reject_reason import RejectReason
+Names load at first use, so importing this package is quick and needs no rdma-core.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["RejectReason"]
+
+if TYPE_CHECKING:
+    from rdmapy._reject_reason import RejectReason
+    from rdmapy.buffers.cache import BufferCache
+    from rdmapy.buffers.fast import FastRegPool
+    from rdmapy.buffers.pool import BufferPool
+    from rdmapy.buffers.registration_cache import RegistrationCache
+    from rdmapy.errors import (
+        AddressError,
+        ClosedError,
+        CompletionError,
+        ConnectionRejected,
+        Disconnected,
+        FormatError,
+        PoolExhausted,
+        ProtocolError,
+        QueueFull,
+        RdmaError,
+        RdmaUnavailable,
+        RegistrationError,
+        RouteError,
+        TimedOut,
+        TransitionError,
+        Unreachable,
+        VerbsError,
+    )
+    from rdmapy.verbs.address_handle import AddressHandle, Destination
+    from rdmapy.verbs.batch import Batch
+    from rdmapy.verbs.buffer import Buffer
+    from rdmapy.verbs.completion_queue import CompletionQueue
+    from rdmapy.verbs.context import DeviceLimits
+    from rdmapy.verbs.device import Device, list_devices, open_device
+    from rdmapy.verbs.domain import ProtectionDomain
+    from rdmapy.verbs.endpoint import Endpoint
+    from rdmapy.verbs.enums import (
+        Access,
+        CompletionStatus,
+        DeviceEventType,
+        GidType,
+        LinkLayer,
+        Opcode,
+        PortState,
+        QPState,
+        QPType,
+        SendFlags,
+    )
+    from rdmapy.verbs.events import DeviceEvent
+    from rdmapy.verbs.path import Path
+    from rdmapy.verbs.port import Gid, Port
+    from rdmapy.verbs.qp_core import QPCapacity
+    from rdmapy.verbs.queue_pair import QueuePair
+    from rdmapy.verbs.remote import RemoteBuffer
+    from rdmapy.verbs.requests import Read, Send, Write
+    from rdmapy.verbs.shared_queue import SharedReceiveQueue
+    from rdmapy.verbs.transitions import QPAttributes
+    from rdmapy.verbs.window import MemoryWindow
+    from rdmapy.verbs.work import Work
+
+__all__ = [
+    "Access",
+    "AddressError",
+    "AddressHandle",
+    "Batch",
+    "Buffer",
+    "BufferCache",
+    "BufferPool",
+    "ClosedError",
+    "CompletionError",
+    "CompletionQueue",
+    "CompletionStatus",
+    "ConnectionRejected",
+    "Destination",
+    "Device",
+    "DeviceEvent",
+    "DeviceEventType",
+    "DeviceLimits",
+    "Disconnected",
+    "Endpoint",
+    "FastRegPool",
+    "FormatError",
+    "Gid",
+    "GidType",
+    "LinkLayer",
+    "MemoryWindow",
+    "Opcode",
+    "Path",
+    "PoolExhausted",
+    "Port",
+    "PortState",
+    "ProtectionDomain",
+    "ProtocolError",
+    "QPAttributes",
+    "QPCapacity",
+    "QPState",
+    "QPType",
+    "QueueFull",
+    "QueuePair",
+    "RdmaError",
+    "RdmaUnavailable",
+    "Read",
+    "RegistrationCache",
+    "RegistrationError",
+    "RejectReason",
+    "RemoteBuffer",
+    "RouteError",
+    "Send",
+    "SendFlags",
+    "SharedReceiveQueue",
+    "TimedOut",
+    "TransitionError",
+    "Unreachable",
+    "VerbsError",
+    "Work",
+    "Write",
+    "list_devices",
+    "open_device",
+]
+
+_MODULES = {
+    "_reject_reason": ("RejectReason",),
+    "buffers.cache": ("BufferCache",),
+    "buffers.fast": ("FastRegPool",),
+    "buffers.pool": ("BufferPool",),
+    "buffers.registration_cache": ("RegistrationCache",),
+    "errors": (
+        "AddressError",
+        "ClosedError",
+        "CompletionError",
+        "ConnectionRejected",
+        "Disconnected",
+        "FormatError",
+        "PoolExhausted",
+        "ProtocolError",
+        "QueueFull",
+        "RdmaError",
+        "RdmaUnavailable",
+        "RegistrationError",
+        "RouteError",
+        "TimedOut",
+        "TransitionError",
+        "Unreachable",
+        "VerbsError",
+    ),
+    "verbs.address_handle": ("AddressHandle", "Destination"),
+    "verbs.batch": ("Batch",),
+    "verbs.buffer": ("Buffer",),
+    "verbs.completion_queue": ("CompletionQueue",),
+    "verbs.context": ("DeviceLimits",),
+    "verbs.device": ("Device", "list_devices", "open_device"),
+    "verbs.domain": ("ProtectionDomain",),
+    "verbs.endpoint": ("Endpoint",),
+    "verbs.enums": (
+        "Access",
+        "CompletionStatus",
+        "DeviceEventType",
+        "GidType",
+        "LinkLayer",
+        "Opcode",
+        "PortState",
+        "QPState",
+        "QPType",
+        "SendFlags",
+    ),
+    "verbs.events": ("DeviceEvent",),
+    "verbs.path": ("Path",),
+    "verbs.port": ("Gid", "Port"),
+    "verbs.qp_core": ("QPCapacity",),
+    "verbs.queue_pair": ("QueuePair",),
+    "verbs.remote": ("RemoteBuffer",),
+    "verbs.requests": ("Read", "Send", "Write"),
+    "verbs.shared_queue": ("SharedReceiveQueue",),
+    "verbs.transitions": ("QPAttributes",),
+    "verbs.window": ("MemoryWindow",),
+    "verbs.work": ("Work",),
+}
+_SUBPACKAGES = ("aio", "gsi", "lab", "mad", "nvme")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name):
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"rdmapy.{name}")
+        for module, names in _MODULES.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(f"rdmapy.{module}"), name)
+                return value
+        raise AttributeError(f"module 'rdmapy' has no attribute {name!r}")

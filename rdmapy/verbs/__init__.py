@@ -1,0 +1,1 @@
+"""The objects of libibverbs. `rdmapy` exports the public ones."""

@@ -1,0 +1,145 @@
+"""The one type for every piece of registered memory."""
+
+from __future__ import annotations
+
+import struct
+import warnings
+from collections.abc import Callable
+
+from rdmapy.errors import ClosedError
+from rdmapy.verbs.enums import Access
+from rdmapy.verbs.handle import Handle, Resource
+from rdmapy.verbs.remote import RemoteBuffer, slice_bounds
+
+pack_native = struct.Struct("=QQII").pack  # struct rp_buffer in post.c
+
+
+class Region:
+    """One registration, shared by all the buffers that lie in it."""
+
+    __slots__ = ("access", "address", "domain", "handle", "lkey", "memory", "reap", "rkey")
+
+    address: int
+    lkey: int
+    rkey: int
+    access: Access
+    domain: int  # as in struct rp_buffer
+    handle: Handle
+    memory: memoryview | None  # the export that keeps the memory in place
+    reap: Callable[[], None]  # collects finished work, which may be all that holds a buffer
+
+
+class Buffer(Resource):
+    """Registered memory: a region, a slice of one, a pool slot or a cache entry.
+
+    `buffer[start:stop]` is a part of it, valid for as long as the whole is. Closing or releasing a
+    buffer with work in flight takes effect on the device when that work has finished.
+    """
+
+    __slots__ = (
+        "__weakref__", "_address", "_handle", "_is_slice", "_length", "_local", "_owner", "_region",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        region: Region,
+        handle: Handle,
+        address: int,
+        length: int,
+        owner: object,
+        is_slice: bool = False,
+    ) -> None:
+        self._is_slice = is_slice
+        self._region = region
+        self._handle = handle
+        self._address = address
+        self._length = length
+        self._owner = owner
+        self._local = pack_native(address, length, region.lkey, region.domain)
+
+    @property
+    def address(self) -> int:
+        """Where the buffer starts, as the device and its peers name it."""
+        self._handle.check_open()
+        return self._address
+
+    @property
+    def lkey(self) -> int:
+        """The key of the region for local use."""
+        self._handle.check_open()
+        return self._region.lkey
+
+    @property
+    def rkey(self) -> int:
+        """The key for a peer. It opens the whole region, not only this buffer."""
+        self._handle.check_open()
+        return self._region.rkey
+
+    @property
+    def access(self) -> Access:
+        """What the region was registered for."""
+        self._handle.check_open()
+        return self._region.access
+
+    @property
+    def view(self) -> memoryview:
+        """The bytes, without a copy. The view keeps its memory mapped even after `close`."""
+        region = self._region
+        memory = region.memory
+        if self._handle.closed:
+            raise self._handle.closed_error()
+        if memory is None:
+            raise ValueError("a bare address or a dma-buf has no view")
+        start = self._address - region.address
+        return memory[start : start + self._length]
+
+    @property
+    def remote(self) -> RemoteBuffer:
+        """What a peer needs to read or write this buffer."""
+        self._handle.check_open()
+        return RemoteBuffer(self._address, self._length, self._region.rkey)
+
+    def __len__(self) -> int:
+        self._handle.check_open()
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, part: slice) -> Buffer:
+        if self._handle.closed:
+            raise self._handle.closed_error()
+        start, stop = slice_bounds(part, self._length)
+        whole = self._owner if self._is_slice else self
+        return Buffer(self._region, self._handle, self._address + start, stop - start, whole, True)
+
+    def close(self) -> None:
+        """Deregister the region, or give the buffer back to its pool or cache. May be repeated."""
+        if self._is_slice:
+            raise ValueError("a slice cannot be closed or released, only the buffer it came from")
+        handle = self._handle
+        handle.close()
+        if handle.users and handle is self._region.handle:
+            self._region.reap()
+
+    def release(self) -> None:
+        """Like `close`, but a second release raises ClosedError."""
+        if self._handle.closed:
+            raise ClosedError(f"the {self._handle.name} was already released or closed")
+        self.close()
+
+    def _lease(
+        self, name: str, offset: int, length: int, give_back: Callable[[], None], owner: object
+    ) -> Buffer:
+        """A part that is closed on its own. `give_back` runs once its work has finished too."""
+        handle = Handle(name, None, give_back, (self._handle,))
+        return Buffer(self._region, handle, self._address + offset, length, owner)
+
+    def __del__(self, warn: Callable[..., None] = warnings.warn) -> None:
+        if not self._is_slice and not self._handle.closed:
+            self._handle.close()
+            warn(f"unclosed {self._handle.name}", ResourceWarning, stacklevel=2, source=self)
+
+    def __repr__(self) -> str:
+        state = "closed " if self._handle.closed else ""
+        return f"<{state}Buffer of {self._length} bytes at {self._address:#x}>"

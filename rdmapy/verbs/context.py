@@ -1,0 +1,184 @@
+"""The one verbs context of each device, shared by every `Device` of this process.
+
+It is not librdmacm's. That one can be neither closed nor used safely after a fork, and we need
+nothing of it, because the CM never gets to see our queue pairs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import functools
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+
+from rdmapy import _service
+from rdmapy._host import explain_no_device, explain_open_failure
+from rdmapy._native import Pointer, check, error_number, ffi, lib
+from rdmapy.errors import ClosedError, RdmaUnavailable
+from rdmapy.verbs.enums import DeviceEventType
+from rdmapy.verbs.events import DeviceEvent, EventInbox
+from rdmapy.verbs.handle import Handle
+
+_log = logging.getLogger("rdmapy.verbs")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceLimits:
+    """The most that a device can do. Read depths count reads and atomics in flight on one QP."""
+
+    max_qps: int
+    max_qp_wr: int
+    max_sge: int
+    max_read_sge: int
+    max_cq_size: int
+    max_regions: int
+    max_region_size: int
+    max_responder_read_depth: int
+    max_initiator_read_depth: int
+    max_srq_wr: int
+    max_srq_sge: int
+    max_multicast_groups: int
+    has_atomics: bool
+    has_windows: bool
+
+
+def _limits(attributes: Pointer) -> DeviceLimits:
+    type_2 = lib.IBV_DEVICE_MEM_WINDOW_TYPE_2A | lib.IBV_DEVICE_MEM_WINDOW_TYPE_2B
+    return DeviceLimits(
+        max_qps=attributes.max_qp,
+        max_qp_wr=attributes.max_qp_wr,
+        max_sge=min(attributes.max_sge, lib.RP_MAX_BUFFERS),
+        max_read_sge=min(attributes.max_sge_rd or attributes.max_sge, lib.RP_MAX_BUFFERS),
+        max_cq_size=min(attributes.max_cqe, 1 << 24),  # a wr_id has that many slots
+        max_regions=attributes.max_mr,
+        max_region_size=attributes.max_mr_size,
+        max_responder_read_depth=min(attributes.max_qp_rd_atom, 128),
+        max_initiator_read_depth=min(attributes.max_qp_init_rd_atom, 128),
+        max_srq_wr=attributes.max_srq_wr,
+        max_srq_sge=min(attributes.max_srq_sge, lib.RP_MAX_BUFFERS),
+        max_multicast_groups=attributes.max_mcast_grp,
+        has_atomics=bool(attributes.atomic_cap),
+        has_windows=bool(attributes.device_cap_flags & type_2),
+    )
+
+
+class Context:
+    """Open while any `Device` uses it."""
+
+    def __init__(self, name: str, device: Pointer) -> None:
+        context = lib.ibv_open_device(device)
+        if not context:
+            raise RdmaUnavailable(explain_open_failure(name, error_number(-1)))
+        fd = context.async_fd
+
+        def close() -> int:
+            _service.unwatch(fd)
+            result: int = lib.ibv_close_device(context)
+            return result
+
+        self.name = name
+        self.handle = Handle(f"device {name}", context, close)
+        self.inboxes: dict[EventInbox, None] = {}
+        # By the token in each QP, CQ and SRQ: what to do about an event that concerns it.
+        self.targets: dict[int, Callable[[DeviceEvent], None]] = {}
+        self._devices = 1
+        self._retired = False
+        try:
+            attributes = ffi.new("struct ibv_device_attr *")
+            check(lib.ibv_query_device(context, attributes), f"query {name}")
+            self.limits = _limits(attributes)
+            self.port_count: int = attributes.phys_port_cnt
+            self.guid = int.from_bytes(attributes.node_guid.to_bytes(8, sys.byteorder), "big")
+            self.firmware: str = ffi.string(attributes.fw_ver).decode(errors="replace")
+            self.is_iwarp: bool = device.transport_type == lib.IBV_TRANSPORT_IWARP
+            os.set_blocking(fd, False)
+            _service.watch(fd, functools.partial(_read_events, weakref.ref(self)))
+        except BaseException:
+            self.handle.close()
+            raise
+
+    def join(self) -> bool:
+        if self._retired or self.handle.closed:
+            return False
+        self._devices += 1
+        return True
+
+    def leave(self) -> None:
+        self._devices -= 1
+        if not self._devices:
+            self._retired = True
+            self.handle.close()
+
+    def read_events(self) -> None:
+        copy = ffi.new("struct rp_device_event *")
+        with self.handle as context:
+            while not (code := lib.rp_get_device_event(context, copy)):
+                kind = DeviceEventType(copy.type)
+                self._deliver(
+                    DeviceEvent(kind, copy.port or None, copy.qp_number or None), copy.token
+                )
+            if code not in (errno.EAGAIN, errno.EINTR):
+                _service.unwatch(context.async_fd)  # the device is gone, and it stays readable
+                self._deliver(DeviceEvent(DeviceEventType.DEVICE_FATAL), 0)
+
+    def _deliver(self, event: DeviceEvent, token: int) -> None:
+        _log.debug("%s: %s", self.name, event)
+        if token:
+            if target := self.targets.get(token):
+                target(event)
+            return
+        if event.type == DeviceEventType.DEVICE_FATAL:
+            if self._retired:
+                return
+            self._retired = True
+            for target in self.targets.copy().values():
+                target(event)
+        for inbox in self.inboxes.copy():
+            inbox.deliver(event)
+
+
+def _read_events(reference: weakref.ref[Context]) -> None:
+    if context := reference():
+        with contextlib.suppress(ClosedError):
+            context.read_events()
+
+
+_contexts: weakref.WeakValueDictionary[tuple[str, int], Context] = weakref.WeakValueDictionary()
+
+
+@contextlib.contextmanager
+def native_devices() -> Iterator[dict[str, Pointer]]:
+    count = ffi.new("int *")
+    devices = lib.ibv_get_device_list(count)
+    if not devices:  # the kernel has no RDMA support loaded
+        yield {}
+        return
+    try:
+        yield {device_name(device): device for device in devices[0 : count[0]]}
+    finally:
+        lib.ibv_free_device_list(devices)
+
+
+def device_name(device: Pointer) -> str:
+    return os.fsdecode(ffi.string(lib.ibv_get_device_name(device)))
+
+
+def join_context(name: str) -> Context:
+    """The context of the device `name`. Call its `leave` when done."""
+    with native_devices() as devices:
+        if not devices:
+            raise RdmaUnavailable(explain_no_device())
+        if name not in devices:
+            present = ", ".join(sorted(devices))
+            raise RdmaUnavailable(f"there is no RDMA device {name!r}. This host has: {present}.")
+        # The kernel's index tells a device from an earlier one of the same name.
+        key = (name, lib.ibv_get_device_index(devices[name]))
+        context = _contexts.get(key)
+        if context is None or not context.join():
+            context = _contexts[key] = Context(name, devices[name])
+        return context

@@ -1,0 +1,140 @@
+"""Finding and opening devices."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from rdmapy._checks import instance, integer
+from rdmapy._host import explain_no_device
+from rdmapy._waiting import Exchange, deadline_after, run, until
+from rdmapy.errors import RdmaUnavailable, TimedOut
+from rdmapy.verbs.completion_queue import CompletionQueue
+from rdmapy.verbs.context import DeviceLimits, join_context, native_devices
+from rdmapy.verbs.domain import ProtectionDomain
+from rdmapy.verbs.enums import PortState
+from rdmapy.verbs.events import DeviceEvent, EventInbox
+from rdmapy.verbs.handle import Handle, Resource
+from rdmapy.verbs.port import Port, query_attributes, query_port
+from rdmapy.verbs.tracker import Trackers
+
+
+class Device(Resource):
+    """An open adapter. Closing it closes what was made through it, and nothing else."""
+
+    def __init__(self, name: str) -> None:
+        self._context = context = join_context(name)
+        self._inbox = inbox = EventInbox()
+        self._trackers = Trackers()
+
+        def leave() -> None:
+            context.inboxes.pop(inbox, None)
+            context.leave()
+
+        context.inboxes[inbox] = None
+        pointer = context.handle.pointer
+        self._handle = Handle(f"device {name}", pointer, leave, (context.handle,), signal=inbox)
+
+    @property
+    def name(self) -> str:
+        """The kernel's name for it, such as "mlx5_0"."""
+        return self._context.name
+
+    @property
+    def guid(self) -> int:
+        """The node GUID."""
+        self._handle.check_open()
+        return self._context.guid
+
+    @property
+    def firmware(self) -> str:
+        """The firmware version."""
+        self._handle.check_open()
+        return self._context.firmware
+
+    @property
+    def limits(self) -> DeviceLimits:
+        """What it can do."""
+        self._handle.check_open()
+        return self._context.limits
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        """Every port, as it is now."""
+        return tuple(self.port(number) for number in range(1, self._context.port_count + 1))
+
+    def port(self, number: int | None = None) -> Port:
+        """A port as it is now. Ports count from 1; the default is the first active one."""
+        with self._handle as context:
+            return query_port(context, self._choose_port(number))
+
+    def create_pd(self) -> ProtectionDomain:
+        """A protection domain: its queue pairs can use its memory, and no other."""
+        return ProtectionDomain(self)
+
+    def create_cq(self, size: int) -> CompletionQueue:
+        """A completion queue with room for `size` requests in flight, over all its queue pairs."""
+        return CompletionQueue(self, size)
+
+    def get_event(self, *, timeout: float | None = None) -> DeviceEvent:
+        """The next event about the device, its ports, or something made through this object.
+
+        The latest 1024 are kept.
+
+        Raises:
+            TimedOut: there was none.
+        """
+        return run(self._get_event(deadline_after(timeout)))
+
+    def _get_event(self, deadline: float) -> Exchange[DeviceEvent]:
+        events = self._inbox.events
+        while (yield from until(lambda: events or self.closed, self._inbox, deadline)):
+            self._handle.check_open()
+            with contextlib.suppress(IndexError):  # another thread took it
+                return events.popleft()
+        raise TimedOut(f"{self.name} raised no event in time")
+
+    def _active_ports(self) -> Iterator[int]:
+        for number in range(1, self._context.port_count + 1):
+            with self._handle as context:
+                state = query_attributes(context, number).state
+            if state == PortState.ACTIVE:
+                yield number
+
+    def _choose_port(self, number: int | None) -> int:
+        count = self._context.port_count
+        if number is None:
+            return 1 if count == 1 else next(self._active_ports(), 1)
+        return integer("port", number, 1, count, limit=f"the ports of {self.name}")
+
+
+def list_devices() -> list[str]:
+    """The names of this host's RDMA devices, sorted."""
+    with native_devices() as devices:
+        return sorted(devices)
+
+
+def open_device(name: str | None = None) -> Device:
+    """Open the device `name`, or else the first that has an active port.
+
+    Raises:
+        RdmaUnavailable: there is no such device, or it cannot be used. The message says why.
+    """
+    if name is not None:
+        return Device(instance("name", name, str))
+    names, problem = list_devices(), None
+    for candidate in names:
+        try:
+            device = Device(candidate)
+        except RdmaUnavailable as error:
+            problem = problem or error  # a container may have been given only some devices
+            continue
+        if any(device._active_ports()):
+            return device
+        device.close()
+    if not names:
+        raise RdmaUnavailable(explain_no_device())
+    raise problem or RdmaUnavailable(
+        f"no port of {', '.join(names)} is active. Check the cable, that the network interface is "
+        "up, and on InfiniBand that a subnet manager runs."
+    )

@@ -1,0 +1,145 @@
+"""Protection domains, and everything that is made in one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rdmapy._checks import BytesLike
+from rdmapy._native import created, lib
+from rdmapy.verbs import registration
+from rdmapy.verbs.address_handle import AddressHandle
+from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.completion_queue import CompletionQueue
+from rdmapy.verbs.enums import Access, QPType
+from rdmapy.verbs.handle import Handle, Rank, Resource
+from rdmapy.verbs.path import Path
+from rdmapy.verbs.queue_pair import DEFAULT_QKEY, QueuePair
+from rdmapy.verbs.shared_queue import SharedReceiveQueue
+from rdmapy.verbs.window import MemoryWindow
+
+if TYPE_CHECKING:
+    from rdmapy.verbs.device import Device
+
+
+class ProtectionDomain(Resource):
+    """Memory and queue pairs that may be used together."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._number: int = lib.rp_new_token() & 0x7FFFFFFF
+        with device._handle as context:
+            pd = created(lib.ibv_alloc_pd(context), f"create a protection domain on {device.name}")
+            self._handle = Handle(
+                "protection domain",
+                pd,
+                lambda: lib.ibv_dealloc_pd(pd),
+                (device._handle,),
+                Rank.DOMAIN,
+            )
+
+    @property
+    def device(self) -> Device:
+        """The device that it was made through."""
+        return self._device
+
+    def allocate(self, size: int, access: Access = Access.NONE) -> Buffer:
+        """Register `size` zeroed bytes, on pages that hold nothing else.
+
+        Raises:
+            RegistrationError: most often, the locked-memory limit is too low.
+        """
+        return registration.allocate(self, size, access)
+
+    def register(self, memory: BytesLike, access: Access = Access.NONE) -> Buffer:
+        """Register bytes, a bytearray, an mmap, an array or any other buffer, without a copy.
+
+        The object is kept alive, and cannot be resized, until the result is closed.
+
+        Raises:
+            RegistrationError: most often, the locked-memory limit is too low.
+        """
+        return registration.register(self, memory, access)
+
+    def register_address(self, address: int, size: int, access: Access = Access.NONE) -> Buffer:
+        """Register writable memory that Python does not manage, such as a GPU's.
+
+        This is not safe: you must keep the memory in place until the result is closed.
+        """
+        return registration.register_address(self, address, size, access)
+
+    def register_dmabuf(
+        self,
+        fd: int,
+        size: int,
+        access: Access = Access.NONE,
+        *,
+        offset: int = 0,
+        address: int | None = None,
+    ) -> Buffer:
+        """Register `size` bytes of a dma-buf, from `offset` on.
+
+        `address` is what requests will call the first byte; by default it is `offset`.
+        """
+        return registration.register_dmabuf(self, fd, size, access, offset, address)
+
+    def create_qp(
+        self,
+        type: QPType,
+        cq: CompletionQueue,
+        *,
+        recv_cq: CompletionQueue | None = None,
+        srq: SharedReceiveQueue | None = None,
+        max_send_wr: int = 128,
+        max_recv_wr: int = 128,
+        max_send_sge: int = 4,
+        max_recv_sge: int = 4,
+        max_inline_data: int = 0,
+        port: int | None = None,
+        source: str | None = None,
+        pkey_index: int = 0,
+        qkey: int = DEFAULT_QKEY,
+    ) -> QueuePair:
+        """A queue pair that takes receives at once. UD can send too; RC and UC need `connect`.
+
+        The buffers of one request and the inline size are cut to what the device can do; see
+        `QueuePair.capacity`.
+
+        Args:
+            cq: where its work finishes.
+            recv_cq: another place for its receives.
+            srq: take receives from there, instead of having a queue for them.
+            port: by default the first active one.
+            source: the local IP address or GID for its `endpoint`. The default is RoCE v2 and IPv4
+                where the port has that.
+            qkey: what a datagram has to present to a UD queue pair.
+        """
+        return QueuePair(
+            self,
+            type,
+            cq,
+            recv_cq=recv_cq,
+            srq=srq,
+            max_send_wr=max_send_wr,
+            max_recv_wr=max_recv_wr,
+            max_send_sge=max_send_sge,
+            max_recv_sge=max_recv_sge,
+            max_inline_data=max_inline_data,
+            port=port,
+            source=source,
+            pkey_index=pkey_index,
+            qkey=qkey,
+        )
+
+    def create_srq(
+        self, cq: CompletionQueue, *, max_recv_wr: int = 128, max_recv_sge: int = 1
+    ) -> SharedReceiveQueue:
+        """Receives that several queue pairs draw on. They all finish in `cq`."""
+        return SharedReceiveQueue(self, cq, max_recv_wr, max_recv_sge)
+
+    def create_address_handle(self, path: Path) -> AddressHandle:
+        """Resolve `path` for datagrams. On RoCE this may wait for neighbour discovery."""
+        return AddressHandle(self, path)
+
+    def create_window(self) -> MemoryWindow:
+        """A type 2 memory window, not yet bound."""
+        return MemoryWindow(self)

@@ -1,0 +1,120 @@
+"""Words for work that failed, and the memory of what stopped a queue pair."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rdmapy.errors import ClosedError, CompletionError
+from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.enums import CompletionStatus as Status
+from rdmapy.verbs.enums import Opcode
+
+if TYPE_CHECKING:
+    from rdmapy.verbs.tracker import Tracker
+    from rdmapy.verbs.work import Work
+
+_CAUSES = {
+    Status.LOCAL_LENGTH_ERROR: "The message is longer than the buffers or the port allow.",
+    Status.LOCAL_QP_OPERATION_ERROR: (
+        "The device refused the request, or a message was longer than the receive posted for it."
+    ),
+    Status.LOCAL_PROTECTION_ERROR: "A local buffer is no longer registered, or is not writable.",
+    Status.WINDOW_BIND_ERROR: "The window is still bound, or its region does not allow the bind.",
+    Status.BAD_RESPONSE: "The peer answered out of turn. Are both ends connected to each other?",
+    Status.LOCAL_ACCESS_ERROR: "The peer wrote to memory that its key does not open.",
+    Status.REMOTE_INVALID_REQUEST: (
+        "The message may be longer than the peer's receive buffer, an atomic may be misaligned, "
+        "the MTUs may differ, or the peer's queue pair may not allow this operation."
+    ),
+    Status.REMOTE_ACCESS_ERROR: (
+        "The rkey is wrong or revoked, the range lies outside the peer's region, or that region "
+        "was not registered for this access."
+    ),
+    Status.REMOTE_OPERATION_ERROR: (
+        "The peer could not finish it. Its receive buffer may be too short or deregistered."
+    ),
+    Status.RETRIES_EXCEEDED: (
+        "The peer did not answer. It may have gone or not be connected, or the path may drop "
+        "packets of this size (check the MTU on both sides)."
+    ),
+    Status.RNR_RETRIES_EXCEEDED: "The peer had no receive posted.",
+    Status.FATAL_ERROR: "The device failed; see the kernel log.",
+}
+
+
+class Health:
+    """What both queues of a queue pair know about why it stopped."""
+
+    def __init__(self, name: str, qp_number: int, trackers: tuple[Tracker, ...]) -> None:
+        self.name = name
+        self.qp_number = qp_number
+        self.trackers = trackers
+        self.first_error: CompletionError | None = None
+        self.reason = ""  # what stopped it, if that was no completion
+        self.closed = False
+        # Runs in whichever thread notices, perhaps more than once. It must not wait.
+        self.on_failure: Callable[[], None] | None = None
+
+    def record(self, work: Work, status: Status) -> None:
+        if self.first_error is None and status != Status.FLUSHED:
+            self.first_error = _real_error(work, status)
+        if self.on_failure is not None:
+            self.on_failure()
+
+    def stop(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        if self.on_failure is not None:
+            self.on_failure()
+
+    def collect(self) -> None:
+        for tracker in self.trackers:
+            tracker.collect()
+
+
+class _FlushedByClose(CompletionError, ClosedError):
+    """Both are true, and a waiter may be written for either."""
+
+
+def describe(work: Work) -> str:
+    opcode, local, remote = work._culprit()
+    words = f"the {opcode.name.lower().replace('_', '-')}"
+    if opcode not in (Opcode.BIND, Opcode.INVALIDATE):
+        parts = (local,) if isinstance(local, Buffer) else local
+        words += f" of {sum(part._length for part in parts)} bytes"
+    if remote is not None:
+        words += f" at {remote.address:#x} with rkey {remote.rkey:#x}"
+    return f"{words} on {work._queue.health.name}"
+
+
+def _real_error(work: Work, status: Status) -> CompletionError:
+    assert work._details is not None
+    place, vendor_error = work._details.place, work._details.vendor_error
+    words = describe(work) + (f" (request {place} of its batch)" if place else "")
+    vendor = f", vendor error {vendor_error:#x}" if vendor_error else ""
+    cause = _CAUSES.get(status, "")
+    message = f"{words} failed: status {status} ({status.text}){vendor}.\n{cause}".rstrip()
+    return CompletionError(message, status=status, index=place, vendor_error=vendor_error)
+
+
+def completion_error(work: Work) -> CompletionError:
+    assert work.status is not None
+    error = _flush_error(work) if work.status == Status.FLUSHED else _real_error(work, work.status)
+    error.work = work
+    return error
+
+
+def _flush_error(work: Work) -> CompletionError:
+    health = work._queue.health
+    health.collect()  # the real error may wait in the queue pair's other completion queue
+    first = health.first_error
+    flushed = f"{describe(work)} was flushed (status 5)"
+    if first is not None:
+        message = f"{first} After that, {flushed}."
+    else:
+        reason = (
+            health.reason or "it is in the error state, perhaps after a bad request by the peer"
+        )
+        message = f"{flushed}: {reason}."
+    kind = _FlushedByClose if health.closed else CompletionError
+    return kind(message, status=Status.FLUSHED, first_error=first)

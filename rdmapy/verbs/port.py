@@ -1,0 +1,120 @@
+"""Ports, with their GID and P_Key tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import socket
+from ipaddress import IPv6Address
+
+from rdmapy._native import Pointer, check, ffi, lib
+from rdmapy.verbs.enums import GidType, LinkLayer, PortState
+
+_LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+_LANE_GBPS = {1: 2.5, 2: 5.0, 4: 10.0, 8: 10.0, 16: 14.0, 32: 25.0, 64: 50.0, 128: 100.0}
+_MOST_GIDS_IN_ONE_CALL = 2047  # the kernel takes the size of the answer as 16 bits
+
+
+@dataclasses.dataclass(frozen=True)
+class Gid:
+    """An entry of a port's GID table. On RoCE, IPv4 addresses appear as ::ffff:a.b.c.d.
+
+    Its index changes when addresses come and go, so do not store that.
+    """
+
+    index: int
+    address: IPv6Address
+    type: GidType
+    interface: str | None
+
+    def __str__(self) -> str:
+        return format_gid(self.address)
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """A port as it was when it was queried. `pkeys` is the whole table, by index."""
+
+    number: int
+    state: PortState
+    link_layer: LinkLayer
+    mtu: int
+    max_mtu: int
+    rate_gbps: float | None
+    lid: int
+    interface: str | None
+    max_message_size: int
+    gids: tuple[Gid, ...]
+    pkeys: tuple[int, ...]
+
+
+def format_gid(gid: IPv6Address) -> str:
+    return f"::ffff:{gid.ipv4_mapped}" if gid.ipv4_mapped else str(gid)
+
+
+def gid_from_native(gid: Pointer) -> IPv6Address:
+    return IPv6Address(ffi.buffer(gid.raw)[:])
+
+
+def mtu_bytes(code: int) -> int:
+    return 128 << code
+
+
+def link_layer_of(attributes: Pointer) -> LinkLayer:
+    return LinkLayer(attributes.link_layer or LinkLayer.INFINIBAND)  # old drivers leave it out
+
+
+def query_attributes(context: Pointer, number: int) -> Pointer:
+    attributes = ffi.new("struct ibv_port_attr *")
+    check(lib.ibv_query_port(context, number, attributes), f"query port {number}")
+    return attributes
+
+
+def query_gids(context: Pointer, number: int) -> tuple[Gid, ...]:
+    """The entries that are in use."""
+    for size in (32, _MOST_GIDS_IN_ONE_CALL):
+        table = ffi.new("struct ibv_gid_entry[]", size)
+        count = lib.ibv_query_gid_table(context, table, size, 0)
+        if count >= 0:
+            return tuple(_gid(entry) for entry in table[0:count] if entry.port_num == number)
+    gids, entry = [], ffi.new("struct ibv_gid_entry *")
+    for index in range(query_attributes(context, number).gid_tbl_len):
+        result = lib.ibv_query_gid_ex(context, number, index, entry, 0)
+        if result != errno.ENODATA:
+            check(result, f"read GID {index} of port {number}")
+            gids.append(_gid(entry))
+    return tuple(gids)
+
+
+def _gid(entry: Pointer) -> Gid:
+    try:
+        interface = socket.if_indextoname(entry.ndev_ifindex) if entry.ndev_ifindex else None
+    except OSError:
+        interface = None  # it has gone, or lives in another network namespace
+    return Gid(entry.gid_index, gid_from_native(entry.gid), GidType(entry.gid_type), interface)
+
+
+def query_pkeys(context: Pointer, number: int) -> tuple[int, ...]:
+    pkeys, pkey = [], ffi.new("uint16_t *")
+    for index in range(query_attributes(context, number).pkey_tbl_len):
+        check(lib.ibv_query_pkey(context, number, index, pkey), f"read P_Key {index}")
+        pkeys.append(socket.ntohs(pkey[0]))
+    return tuple(pkeys)
+
+
+def query_port(context: Pointer, number: int) -> Port:
+    attributes, gids = query_attributes(context, number), query_gids(context, number)
+    rate = _LANES.get(attributes.active_width, 0) * _LANE_GBPS.get(attributes.active_speed, 0)
+    return Port(
+        number=number,
+        state=PortState(attributes.state),
+        link_layer=link_layer_of(attributes),
+        mtu=mtu_bytes(attributes.active_mtu),
+        max_mtu=mtu_bytes(attributes.max_mtu),
+        rate_gbps=rate or None,
+        lid=attributes.lid,
+        interface=next((gid.interface for gid in gids if gid.interface), None),
+        max_message_size=attributes.max_msg_sz,
+        gids=gids,
+        pkeys=query_pkeys(context, number),
+    )

@@ -1,0 +1,223 @@
+"""The native queue pair, with all that its handle and the service thread need of it.
+
+It is apart from the public `QueuePair` so that they can hold it without keeping that alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+from typing import TYPE_CHECKING
+
+from rdmapy._native import Pointer, check, error_number, ffi, lib
+from rdmapy.errors import ClosedError, VerbsError
+from rdmapy.verbs import requests
+from rdmapy.verbs.enums import DeviceEventType, Opcode, QPState, QPType
+from rdmapy.verbs.events import DeviceEvent
+from rdmapy.verbs.failures import Health
+from rdmapy.verbs.handle import Handle, Rank
+from rdmapy.verbs.transitions import query_mask, transition_error
+from rdmapy.verbs.work_queue import WorkQueue
+
+if TYPE_CHECKING:
+    from rdmapy.verbs.completion_queue import CompletionQueue
+    from rdmapy.verbs.domain import ProtectionDomain
+    from rdmapy.verbs.shared_queue import SharedReceiveQueue
+
+_UD = (Opcode.SEND, requests.SEND_WITH_IMMEDIATE)
+_UC = (*_UD, Opcode.WRITE, requests.WRITE_WITH_IMMEDIATE, Opcode.BIND, Opcode.INVALIDATE)
+_RC = (*_UC, Opcode.READ, requests.SEND_WITH_INVALIDATE)
+_OPCODES = {QPType.UD: _UD, QPType.UC: _UC, QPType.RC: _RC}
+_ATOMICS = (Opcode.FETCH_ADD, Opcode.COMPARE_SWAP)
+
+_QP_FAILURES = {
+    DeviceEventType.QP_FATAL: "the device stopped the queue pair",
+    DeviceEventType.QP_REQUEST_ERROR: "the peer sent an invalid request",
+    DeviceEventType.QP_ACCESS_ERROR: "the peer tried to reach memory that its key does not open",
+}
+# After these no completion will come, not even a flush.
+_SILENT_FAILURES = {
+    DeviceEventType.CQ_ERROR: "its completion queue failed",
+    DeviceEventType.DEVICE_FATAL: "the device failed or was removed",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QPCapacity:
+    """The requests in flight, the buffers of each, and the inline bytes that a QP takes."""
+
+    max_send_wr: int
+    max_recv_wr: int
+    max_send_sge: int
+    max_recv_sge: int
+    max_inline_data: int
+
+
+class QPCore:
+    def __init__(
+        self,
+        pd: ProtectionDomain,
+        kind: QPType,
+        send_cq: CompletionQueue,
+        recv_cq: CompletionQueue,
+        srq: SharedReceiveQueue | None,
+        wanted: QPCapacity,
+    ) -> None:
+        self.kind = kind
+        self.groups: dict[tuple[bytes, int], None] = {}
+        self._context, self._inbox = pd._device._context, pd._device._inbox
+        self._token = lib.rp_new_token()
+        self._cq_users = (send_cq._users, recv_cq._users)
+        self._shared = None if srq is None else srq._recv
+        limits = self._context.limits
+        opcodes = _OPCODES[kind] + (_ATOMICS if kind == QPType.RC and limits.has_atomics else ())
+        self._opcodes = sum(1 << opcode for opcode in opcodes)
+        parents = (pd._handle, send_cq._handle, recv_cq._handle, *([srq._handle] if srq else []))
+        with contextlib.ExitStack() as stack:
+            domain, send, recv, *shared = map(stack.enter_context, parents)
+            self._qp, inline = self._create(domain, send, recv, shared, wanted)
+            self.capacity = dataclasses.replace(wanted, max_inline_data=inline)
+            self.number: int = self._qp.qp_num
+            self.name = f"{kind.name} queue pair {self.number}"
+            self._make_queues(pd, send_cq, recv_cq)
+            self._context.targets[self._token] = self._on_event
+            for users in self._cq_users:
+                users.add(self._token)
+            self.handle = self.send.handle = self.recv.handle = Handle(
+                self.name, self._qp, self._destroy, tuple(dict.fromkeys(parents)), Rank.QUEUE_PAIR
+            )
+
+    def _create(
+        self,
+        domain: Pointer,
+        send: Pointer,
+        recv: Pointer,
+        shared: list[Pointer],
+        wanted: QPCapacity,
+    ) -> tuple[Pointer, int]:
+        attributes = ffi.new("struct ibv_qp_init_attr *")
+        attributes.qp_context = ffi.cast("void *", self._token)
+        attributes.qp_type, attributes.send_cq, attributes.recv_cq = self.kind, send, recv
+        attributes.srq = shared[0] if shared else ffi.NULL
+        inline = wanted.max_inline_data
+        while True:  # no query gives the largest inline size, so it is found by trying
+            attributes.cap = {**vars(wanted), "max_inline_data": inline}
+            if qp := lib.ibv_create_qp(domain, attributes):
+                return qp, attributes.cap.max_inline_data
+            code = error_number(-1)
+            if not inline or code not in (errno.EINVAL, errno.ENOMEM):
+                action = f"create a {self.kind.name} queue pair on {self._context.name}"
+                advice = (
+                    f"It was to have {wanted}; the device's limits are not all reached at once."
+                )
+                raise VerbsError.from_errno(code, action, advice)
+            inline //= 2
+
+    def _make_queues(
+        self, pd: ProtectionDomain, send_cq: CompletionQueue, recv_cq: CompletionQueue
+    ) -> None:
+        capacity = self.capacity
+        trackers = tuple(dict.fromkeys((send_cq._tracker, recv_cq._tracker)))
+        self.health = health = Health(self.name, self.number, trackers)
+        self.send, self.recv = self._queues = tuple(
+            WorkQueue(
+                cq._tracker, health, is_send=sends, domain=pd._number, depth=depth, max_buffers=sges
+            )
+            for cq, sends, depth, sges in (
+                (send_cq, True, capacity.max_send_wr, capacity.max_send_sge),
+                (recv_cq, False, capacity.max_recv_wr, capacity.max_recv_sge),
+            )
+        )
+        send, recv = self.send.native, self.recv.native
+        send.qp = recv.qp = self._qp
+        send.max_inline = capacity.max_inline_data
+        send.max_read_buffers = min(capacity.max_send_sge, self._context.limits.max_read_sge)
+        if self.kind == QPType.RC:
+            send.fails_with, recv.fails_with = recv, send
+        elif self.kind == QPType.UD:
+            receives = self._shared or self.recv
+            send.is_datagram = receives.native.is_datagram = True
+            receives.datagram_qps.add(self.number)
+
+    def query(self) -> Pointer:
+        attributes = ffi.new("struct ibv_qp_attr *")
+        with self.handle as qp:
+            result = lib.ibv_query_qp(
+                qp, attributes, query_mask(), ffi.new("struct ibv_qp_init_attr *")
+            )
+        check(result, f"query {self.name}")
+        return attributes
+
+    def modify(self, attributes: Pointer, mask: int) -> None:
+        state = attributes.qp_state if mask & lib.IBV_QP_STATE else None
+        with self.handle as qp:
+            allowed = [queue.native.opcodes for queue in self._queues]
+            if state == QPState.RESET:  # which forgets completions, and must not meet a post
+                self.send.native.opcodes = self.recv.native.opcodes = 0
+                self.health.collect()
+            if result := lib.ibv_modify_qp(qp, attributes, mask):
+                code = error_number(result)
+                self.send.native.opcodes, self.recv.native.opcodes = allowed
+                before, context = QPState(self.query().qp_state), self._context.handle.pointer
+                raise transition_error(
+                    code, self.name, self.kind, before, attributes, mask, context
+                )
+            if state is not None:
+                self._entered(state)
+
+    def _entered(self, state: int) -> None:
+        send, recv, health = self.send.native, self.recv.native, self.health
+        if state == QPState.ERROR:
+            self._mark_failed("the queue pair was moved to the error state")
+        elif state == QPState.RESET:
+            health.stop("the queue pair was reset")
+            self._flush()
+            send.failed = recv.failed = False
+        elif state == QPState.INIT:
+            health.first_error, health.reason = None, ""
+            recv.opcodes = 1
+        elif state == QPState.RTS:
+            send.opcodes = self._opcodes
+
+    def _mark_failed(self, reason: str) -> None:
+        send, recv = self.send.native, self.recv.native
+        send.failed = recv.failed = True
+        send.opcodes, recv.opcodes = self._opcodes, 1
+        self.health.stop(reason)
+
+    def fail(self, reason: str) -> None:
+        """Move to the error state, so that the device flushes what is in flight. Never raises."""
+        self.health.reason = self.health.reason or reason
+        attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.ERROR})
+        with contextlib.suppress(ClosedError), self.handle as qp:
+            lib.ibv_modify_qp(qp, attributes, lib.IBV_QP_STATE)
+            self._mark_failed(reason)
+
+    def _flush(self) -> None:
+        for queue in self._queues:
+            queue.flush()
+
+    def _on_event(self, event: DeviceEvent) -> None:
+        if event.type in _SILENT_FAILURES:
+            self.fail(_SILENT_FAILURES[event.type])
+            self._flush()
+            return
+        if event.type in _QP_FAILURES:
+            self._mark_failed(_QP_FAILURES[event.type])
+        self._inbox.deliver(event)
+
+    def _destroy(self) -> int:
+        self._context.targets.pop(self._token, None)
+        for users in self._cq_users:
+            users.discard(self._token)
+        for gid, lid in self.groups:
+            lib.ibv_detach_mcast(self._qp, ffi.new("union ibv_gid *", {"raw": gid}), lid)
+        for queue in self._queues:
+            queue.detach()
+        result: int = lib.ibv_destroy_qp(self._qp)
+        self.health.closed = True
+        self.health.stop("the queue pair was closed")
+        self.health.on_failure = None
+        self._flush()
+        return result

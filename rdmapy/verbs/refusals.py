@@ -1,0 +1,92 @@
+"""Words for a post that was refused."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING
+
+from rdmapy._native import lib
+from rdmapy.errors import QueueFull, VerbsError
+from rdmapy.verbs.enums import Opcode
+from rdmapy.verbs.failures import describe
+from rdmapy.verbs.handle import handles_in
+
+if TYPE_CHECKING:
+    from rdmapy.verbs.work import Work
+
+
+class _Refusal(enum.IntEnum):
+    """enum rp_refusal in datapath.h."""
+
+    CLOSED = -1
+    QUEUE_FULL = -2
+    CQ_FULL = -3
+    BAD_OPCODE = -4
+    TOO_MANY_BUFFERS = -5
+    OTHER_DOMAIN = -6
+    READ_ONLY = -7
+    BEYOND_REMOTE = -8
+    TOO_LONG = -9
+    TOO_LONG_FOR_INLINE = -10
+    BAD_DESTINATION = -11
+    IN_FLIGHT = -12
+    BACKLOGGED = -13
+
+
+_NO_ROOM = (_Refusal.QUEUE_FULL, _Refusal.CQ_FULL, _Refusal.IN_FLIGHT, _Refusal.BACKLOGGED)
+
+
+def refusal_error(refusal: int, work: Work) -> Exception:
+    for handle in (work._queue.handle, *handles_in(work._hold)):
+        if handle.closed:
+            return handle.closed_error()
+    action = f"post {describe(work)}"
+    if refusal > 0:
+        return VerbsError.from_errno(refusal, action)
+    kind = QueueFull if refusal in _NO_ROOM else ValueError
+    return kind(f"cannot {action}: {_explain(_Refusal(refusal), work)}")
+
+
+def _explain(refusal: _Refusal, work: Work) -> str:
+    queue, tracker = work._queue.native, work._queue.tracker
+    opcode, _, remote = work._culprit()
+    side = "send" if queue.is_send else "recv"
+    match refusal:
+        case _Refusal.QUEUE_FULL:
+            return (
+                f"its queue holds {queue.depth} requests, and {queue.outstanding} are in flight. "
+                f"Wait for some or poll the completion queue, or raise max_{side}_wr."
+            )
+        case _Refusal.IN_FLIGHT:
+            return "the batch is still in flight. Wait for it before posting it again."
+        case _Refusal.BACKLOGGED:
+            count = lib.RP_MAX_UNCLAIMED
+            return f"{count} finished requests wait to be read. Poll the completion queue."
+        case _Refusal.CQ_FULL:
+            return (
+                f"the work in flight could fill all {tracker.capacity} entries of the completion "
+                "queue. Wait for some or poll it, or create a larger one."
+            )
+        case _Refusal.BAD_OPCODE if not queue.opcodes:
+            return "the queue pair is not ready for it. Connect it first."
+        case _Refusal.BAD_OPCODE:
+            return "this type of queue pair, or this device, does not have that operation"
+        case _Refusal.TOO_MANY_BUFFERS:
+            most = queue.max_read_buffers if opcode is Opcode.READ else queue.max_buffers
+            return f"it has more buffers than the {most} that this queue takes (max_{side}_sge)"
+        case _Refusal.OTHER_DOMAIN:
+            return "its buffer was registered in another protection domain"
+        case _Refusal.READ_ONLY:
+            return "its buffer is read-only"
+        case _Refusal.BEYOND_REMOTE:
+            return f"the remote buffer has only {remote.length if remote else 0} bytes"
+        case _Refusal.TOO_LONG if queue.is_datagram:
+            return f"a datagram carries at most the port's MTU, {queue.max_length} bytes"
+        case _Refusal.TOO_LONG:
+            return f"a message has at most {queue.max_length or 0xFFFFFFFF} bytes"
+        case _Refusal.TOO_LONG_FOR_INLINE:
+            return f"at most {queue.max_inline} bytes can be sent inline (max_inline_data)"
+        case _ if queue.is_datagram:
+            return "a datagram needs a destination: pass `to`"
+        case _:
+            return "only a UD queue pair takes `to`"

@@ -1,0 +1,82 @@
+"""Shared receive queues."""
+
+from __future__ import annotations
+
+import errno
+from typing import TYPE_CHECKING
+
+from rdmapy._checks import instance, integer
+from rdmapy._native import check, created, ffi, lib
+from rdmapy.errors import VerbsError
+from rdmapy.verbs.completion_queue import CompletionQueue
+from rdmapy.verbs.enums import DeviceEventType
+from rdmapy.verbs.events import DeviceEvent
+from rdmapy.verbs.failures import Health
+from rdmapy.verbs.handle import Handle, Rank
+from rdmapy.verbs.posting import Receiving
+from rdmapy.verbs.work_queue import WorkQueue
+
+if TYPE_CHECKING:
+    from rdmapy.verbs.domain import ProtectionDomain
+
+
+def own_cq(name: str, cq: CompletionQueue, pd: ProtectionDomain) -> CompletionQueue:
+    if instance(name, cq, CompletionQueue)._device._context is not pd._device._context:
+        cq._handle.check_open()
+        pd._handle.check_open()
+        raise ValueError(f"{name} is on {cq._device.name}, but the domain on {pd._device.name}")
+    return cq
+
+
+class SharedReceiveQueue(Receiving):
+    """Receives for any queue pair that was created with it. `Work.qp_number` tells which."""
+
+    def __init__(self, pd: ProtectionDomain, cq: CompletionQueue, depth: int, sges: int) -> None:
+        self._pd, self._cq = pd, own_cq("cq", cq, pd)
+        device, limits = pd._device, pd._device.limits
+        action = f"create a shared receive queue on {device.name}"
+        if not limits.max_srq_wr:
+            raise VerbsError.from_errno(errno.EOPNOTSUPP, action)
+        limit = f"the limit of {device.name}"
+        self._depth = depth = integer("max_recv_wr", depth, 1, limits.max_srq_wr, limit=limit)
+        sges = min(integer("max_recv_sge", sges, 1, 1 << 16), limits.max_srq_sge)
+        token, targets, inbox = lib.rp_new_token(), device._context.targets, device._inbox
+        attributes = ffi.new("struct ibv_srq_init_attr *")
+        attributes.srq_context = ffi.cast("void *", token)
+        attributes.attr.max_wr, attributes.attr.max_sge = depth, sges
+        health = Health("a shared receive queue", 0, (cq._tracker,))
+        self._recv = queue = WorkQueue(
+            cq._tracker, health, is_send=False, domain=pd._number, depth=depth, max_buffers=sges
+        )
+
+        def on_event(event: DeviceEvent) -> None:
+            if event.type != DeviceEventType.SRQ_LIMIT_REACHED:
+                health.stop(f"the device reported: {event.type.text}")
+                queue.native.failed = True
+                queue.flush()
+            if event.type != DeviceEventType.DEVICE_FATAL:
+                inbox.deliver(event)
+
+        def destroy() -> int:
+            targets.pop(token, None)
+            queue.detach()
+            result: int = lib.ibv_destroy_srq(srq)
+            health.closed = True
+            health.stop("the queue was closed")
+            queue.flush()
+            return result
+
+        with pd._handle as domain, cq._handle:
+            queue.native.srq = srq = created(lib.ibv_create_srq(domain, attributes), action)
+            queue.native.opcodes = 1
+            targets[token] = on_event
+            self._handle = queue.handle = Handle(
+                "shared receive queue", srq, destroy, (pd._handle, cq._handle), Rank.SHARED_QUEUE
+            )
+
+    def notify_below(self, count: int) -> None:
+        """Raise one SRQ_LIMIT_REACHED device event when fewer than `count` receives are left."""
+        attributes = ffi.new("struct ibv_srq_attr *")
+        attributes.srq_limit = integer("count", count, 0, self._depth, limit="max_recv_wr")
+        with self._handle as srq:
+            check(lib.ibv_modify_srq(srq, attributes, lib.IBV_SRQ_LIMIT), "set the queue's limit")

@@ -1,0 +1,180 @@
+"""Type 2 memory windows: a key for a part of a region, which can be revoked."""
+
+from __future__ import annotations
+
+import errno
+from typing import TYPE_CHECKING
+
+from rdmapy._checks import instance, unsigned
+from rdmapy._native import address_of, created, lib
+from rdmapy.errors import VerbsError
+from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.enums import Access, Opcode
+from rdmapy.verbs.handle import Handle, Rank, Resource
+from rdmapy.verbs.remote import RemoteBuffer
+from rdmapy.verbs.requests import NO_REMOTE, Encoded, pack_header
+from rdmapy.verbs.work import Work
+
+if TYPE_CHECKING:
+    from rdmapy.verbs.domain import ProtectionDomain
+    from rdmapy.verbs.posting import Posting
+
+_REMOTE_WRITES = int(Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
+_REMOTE = _REMOTE_WRITES | int(Access.REMOTE_READ)
+_MW_BIND = int(Access.MW_BIND)
+_FENCE_OR_UNSIGNALED = 2  # bits
+
+
+class _Binding:
+    """The time from a bind until its key is dead.
+
+    It is a child of the queue pair and of the buffer, neither of which may go while the key works.
+    Closing either of them closes the window, which is the one way to revoke a key at once.
+    """
+
+    __slots__ = ("_listeners", "_live", "_window", "handle", "invalidating", "remote", "revoked")
+
+    def __init__(
+        self, window: MemoryWindow, qp: Posting, local: Buffer, remote: RemoteBuffer
+    ) -> None:
+        self._window = window._handle
+        self._live = window._live
+        self._listeners = qp._recv.tracker.on_invalidated
+        self.remote = remote
+        self.revoked = True  # until the handle exists: failing to make it must spare the window
+        self.invalidating = False
+        self.handle = Handle("binding", None, self._end, (qp._handle, local._handle), Rank.WINDOW)
+        self.revoked = False
+        self._live[self] = None
+        self._listeners[remote.rkey] = self.mark_revoked
+
+    def mark_revoked(self) -> None:
+        self.revoked = True
+        self.handle.close()
+
+    def _end(self) -> None:
+        self._live.pop(self, None)
+        self._listeners.pop(self.remote.rkey, None)
+        if not self.revoked:
+            self._window.close()
+
+
+class MemoryWindow(Resource):
+    """Bind it with `QueuePair.post_bind`. Closing it revokes its key at once."""
+
+    def __init__(self, pd: ProtectionDomain) -> None:
+        self._pd = pd
+        self._binding: _Binding | None = None
+        self._local: Buffer | None = None
+        live: dict[_Binding, None] = {}
+        self._live = live
+        with pd._handle as domain:
+            if not pd._device._context.limits.has_windows:
+                action = f"create a memory window on {pd._device.name}"
+                raise VerbsError.from_errno(errno.EOPNOTSUPP, action, "It has no type 2 windows.")
+            mw = created(lib.ibv_alloc_mw(domain, lib.IBV_MW_TYPE_2), "create a memory window")
+
+            def deallocate() -> int:
+                result: int = lib.ibv_dealloc_mw(mw)
+                for binding in live.copy():
+                    binding.mark_revoked()
+                return result
+
+            self._handle = Handle("memory window", mw, deallocate, (pd._handle,), Rank.WINDOW)
+        self._address = address_of(mw)
+
+    @property
+    def bound(self) -> bool:
+        """False again once an invalidation was posted, or the peer's has been received."""
+        self._handle.check_open()
+        binding = self._binding
+        return binding is not None and not binding.revoked and not binding.invalidating
+
+    @property
+    def remote(self) -> RemoteBuffer:
+        """The bound range, with the window's key."""
+        if not self.bound or self._binding is None:
+            raise ValueError("the memory window is not bound")
+        return self._binding.remote
+
+    def _bind(
+        self, qp: Posting, local: Buffer, access: Access, flags: int, context: object
+    ) -> Work:
+        flags, rights = (
+            unsigned("flags", flags, _FENCE_OR_UNSIGNALED),
+            unsigned("access", access, 32),
+        )
+        region = instance("local", local, Buffer)._region
+        if self._pd is not qp._pd or region.domain >> 1 != self._pd._number:
+            raise ValueError("window, buffer and queue pair must share a protection domain")
+        if not rights or rights & ~_REMOTE:
+            raise ValueError("a window takes REMOTE_READ, REMOTE_WRITE or REMOTE_ATOMIC, no more")
+        if not int(region.access) & _MW_BIND:
+            raise ValueError("the buffer was not registered with Access.MW_BIND")
+        if not local._length:
+            raise ValueError("a window cannot be bound to an empty buffer")
+        if self.bound:
+            qp._recv.tracker.collect()  # the peer's invalidation may be waiting there
+        with self._handle as mw, local._handle, qp._handle:
+            previous = self._binding
+            if previous and not previous.revoked and qp._handle not in previous.handle.parents:
+                raise ValueError("the memory window is still bound through another queue pair")
+            if self.bound:
+                raise ValueError("the memory window is still bound; invalidate it first")
+            key = mw.rkey & ~0xFF | (mw.rkey + 1) & 0xFF
+            remote = RemoteBuffer(local._address, local._length, key)
+            operands = (self._address, address_of(region.handle.pointer), rights)
+            request = pack_header(Opcode.BIND, flags, 0, key, *operands) + remote._remote
+            self._binding = binding = _Binding(self, qp, local, remote)
+            work = self._post(qp, Opcode.BIND, local, binding, request, flags, context)
+            mw.rkey = key  # the next bind has to present this key, and providers do not store it
+            self._local = local
+        return work
+
+    def _invalidate(self, qp: Posting, flags: int, context: object) -> Work:
+        flags = unsigned("flags", flags, _FENCE_OR_UNSIGNALED)
+        qp._recv.tracker.collect()
+        with self._handle, qp._handle:
+            binding, local = self._binding, self._local
+            if binding is None or local is None or binding.revoked:
+                raise ValueError("the memory window is not bound, so it cannot be invalidated")
+            if qp._handle not in binding.handle.parents:
+                raise ValueError("the memory window was bound through another queue pair")
+            again, binding.invalidating = binding.invalidating, True
+            if again:
+                raise ValueError("the memory window is being invalidated already")
+            request = pack_header(Opcode.INVALIDATE, flags, 0, binding.remote.rkey, 0, 0, 0)
+            return self._post(
+                qp, Opcode.INVALIDATE, local, binding, request + NO_REMOTE, flags, context
+            )
+
+    def _post(
+        self,
+        qp: Posting,
+        opcode: Opcode,
+        local: Buffer,
+        binding: _Binding,
+        request: bytes,
+        flags: int,
+        context: object,
+    ) -> Work:
+        window = self._handle
+
+        def conclude(work: Work) -> None:
+            if work.status:
+                window.close()  # the device may or may not still honour the key
+            elif opcode is Opcode.INVALIDATE:
+                binding.mark_revoked()
+
+        hold = local._handle if opcode is Opcode.BIND else ()
+        try:
+            encoded = Encoded(opcode, local, binding.remote, hold, request)
+            return qp._post(encoded, flags, context, conclude)
+        except Exception:  # refused, so nothing has changed
+            if opcode is Opcode.BIND:
+                binding.mark_revoked()
+            binding.invalidating = False
+            raise
+        except BaseException:
+            window.close()  # interrupted: nobody knows whether the device has the request
+            raise
