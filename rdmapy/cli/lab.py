@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import click
 
-from rdmapy.cli.output import reporting_errors
+from rdmapy.cli.output import fail, reporting_errors
 
 # As timeout(1) and the shell have them, to stay clear of the program's own.
 TIMED_OUT, GUEST_DIED, NOT_FOUND, INTERRUPTED = 124, 125, 127, 130
@@ -103,6 +104,7 @@ def run_and_exit(program: Sequence[str], *, as_json: bool = False, **options: An
             click.echo(f"rdmapy: no such program: {escape(error.filename)}", err=True)
             status = NOT_FOUND
         except lab.LabError as error:
-            click.echo("rdmapy: " + "\n".join(map(escape, str(error).split("\n"))), err=True)
+            with contextlib.suppress(SystemExit):  # the usual report, with a status of our own
+                fail(error, as_json=as_json)
             status = TIMED_OUT if isinstance(error, lab.LabTimeout) else GUEST_DIED
     raise SystemExit(status)
