@@ -1,0 +1,1 @@
+"""Ways to use registered memory without registering it for each transfer."""
