@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from rdmapy.buffers.fast import FastRegPool
     from rdmapy.buffers.pool import BufferPool
     from rdmapy.buffers.registration_cache import RegistrationCache
+    from rdmapy.cm.addresses import local_addresses
+    from rdmapy.cm.channel import CMChannel
+    from rdmapy.cm.connection import Connection
+    from rdmapy.cm.connector import connect
+    from rdmapy.cm.events import CMEvent, CMEventType
+    from rdmapy.cm.identifier import CMId
+    from rdmapy.cm.listener import Listener, listen
+    from rdmapy.cm.request import ConnectRequest
     from rdmapy.errors import (
         AddressError,
         ClosedError,
@@ -75,10 +83,16 @@ __all__ = [
     "Buffer",
     "BufferCache",
     "BufferPool",
+    "CMChannel",
+    "CMEvent",
+    "CMEventType",
+    "CMId",
     "ClosedError",
     "CompletionError",
     "CompletionQueue",
     "CompletionStatus",
+    "ConnectRequest",
+    "Connection",
     "ConnectionRejected",
     "Destination",
     "Device",
@@ -92,6 +106,7 @@ __all__ = [
     "Gid",
     "GidType",
     "LinkLayer",
+    "Listener",
     "MemoryWindow",
     "Opcode",
     "Path",
@@ -123,7 +138,10 @@ __all__ = [
     "VerbsError",
     "Work",
     "Write",
+    "connect",
     "list_devices",
+    "listen",
+    "local_addresses",
     "open_device",
 ]
 
@@ -133,6 +151,14 @@ _MODULES = {
     "buffers.fast": ("FastRegPool",),
     "buffers.pool": ("BufferPool",),
     "buffers.registration_cache": ("RegistrationCache",),
+    "cm.addresses": ("local_addresses",),
+    "cm.channel": ("CMChannel",),
+    "cm.connection": ("Connection",),
+    "cm.connector": ("connect",),
+    "cm.events": ("CMEvent", "CMEventType"),
+    "cm.identifier": ("CMId",),
+    "cm.listener": ("Listener", "listen"),
+    "cm.request": ("ConnectRequest",),
     "errors": (
         "AddressError",
         "ClosedError",

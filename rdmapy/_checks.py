@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import sys
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -51,10 +52,31 @@ def byte_view(name: str, memory: BytesLike, *, writable: bool = False) -> memory
             f"not {type(memory).__name__}"
         ) from None
     with view:
-        if view.format != "B" and _POINTER_CODE.search(_FIELD_NAME.sub("", view.format)):
+        if _holds_pointers(view):
             raise TypeError(f"{name} holds Python objects or pointers, which RDMA must not touch")
         if not view.c_contiguous:
             raise ValueError(f"{name} is not contiguous in C order; pass a copy that is")
         if writable and view.readonly:
             raise ValueError(f"{name} is read-only, but has to be written to")
         return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _holds_pointers(view: memoryview) -> bool:
+    owner = view.obj  # a cast hides the format, so ask the object that the memory belongs to
+    if type(owner) in (bytes, bytearray):
+        return False
+    ctypes = sys.modules.get("ctypes")
+    if ctypes and isinstance(owner, ctypes.Array | ctypes.Structure | ctypes.Union):
+        return _ctype_holds_pointers(type(owner), ctypes)
+    with memoryview(view if owner is None else owner) as whole:
+        return whole.format != "B" and bool(_POINTER_CODE.search(_FIELD_NAME.sub("", whole.format)))
+
+
+def _ctype_holds_pointers(kind: Any, ctypes: Any) -> bool:
+    """Unions, packed structures and inherited fields do not show in a buffer's format."""
+    if issubclass(kind, ctypes.Array):
+        return _ctype_holds_pointers(kind._type_, ctypes)
+    if issubclass(kind, ctypes.Structure | ctypes.Union):
+        fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
+        return any(_ctype_holds_pointers(field[1], ctypes) for field in fields)
+    return not issubclass(kind, ctypes._SimpleCData) or kind._type_ in "OPXzZ"

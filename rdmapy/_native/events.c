@@ -5,6 +5,7 @@
  * address may have been reused by the time that Python looks.
  */
 #include <errno.h>
+#include <ifaddrs.h>
 #include <rdma/rdma_cma.h>
 #include <stdatomic.h>
 #include <string.h>

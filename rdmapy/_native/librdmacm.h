@@ -1,6 +1,10 @@
-/* What Python uses of <rdma/rdma_cma.h>, for cffi. The compiler fills in each "...". */
+/* What Python uses of <rdma/rdma_cma.h> and <ifaddrs.h>, for cffi. */
 
 struct sockaddr;
+struct ifaddrs { struct ifaddrs *ifa_next; struct sockaddr *ifa_addr; ...; };
+int getifaddrs(struct ifaddrs **first);
+void freeifaddrs(struct ifaddrs *first);
+
 struct rdma_event_channel { int fd; ...; };
 
 struct ibv_sa_path_rec {
@@ -44,8 +48,8 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, v
 int rdma_destroy_id(struct rdma_cm_id *id);
 int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, size_t size);
 
-int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *address);
-int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *source, struct sockaddr *destination,
+int rdma_bind_addr(struct rdma_cm_id *id, void *address);
+int rdma_resolve_addr(struct rdma_cm_id *id, void *source, void *destination,
 		      int timeout_ms);
 int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms);
 struct sockaddr *rdma_get_local_addr(struct rdma_cm_id *id);
@@ -58,5 +62,5 @@ int rdma_establish(struct rdma_cm_id *id);
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *param);
 int rdma_reject(struct rdma_cm_id *id, const void *private_data, uint8_t length);
 int rdma_disconnect(struct rdma_cm_id *id);
-int rdma_join_multicast(struct rdma_cm_id *id, struct sockaddr *group, void *context);
-int rdma_leave_multicast(struct rdma_cm_id *id, struct sockaddr *group);
+int rdma_join_multicast(struct rdma_cm_id *id, void *group, void *context);
+int rdma_leave_multicast(struct rdma_cm_id *id, void *group);

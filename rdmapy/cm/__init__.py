@@ -1,0 +1,1 @@
+"""Connections by IP address, through librdmacm. `rdmapy` exports the public names."""

@@ -1,0 +1,180 @@
+"""The client's side of making a connection."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rdmapy._checks import BytesLike, instance
+from rdmapy._native import lib
+from rdmapy._reject_reason import RejectReason
+from rdmapy._waiting import Exchange, deadline_after, pause, run
+from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
+from rdmapy.cm.identifier import check_private_data
+from rdmapy.cm.mailbox import resolve
+from rdmapy.cm.session import QueueSizes, Session
+from rdmapy.cm.sockaddr import Address, look_up
+from rdmapy.errors import AddressError, ConnectionRejected, RdmaUnavailable, RouteError, TimedOut
+from rdmapy.verbs.context import native_devices
+from rdmapy.verbs.domain import ProtectionDomain
+
+_T = TypeVar("_T")
+_log = logging.getLogger("rdmapy.cm")
+
+DEFAULT_TIMEOUT = 30
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.02, 0.5
+_ALWAYS_RETRIED = (RejectReason.STALE_CONNECTION, RejectReason.DUPLICATE_LOCAL_COMM_ID)
+
+
+def connect(
+    host: str,
+    port: int,
+    *,
+    private_data: BytesLike = b"",
+    source: str | None = None,
+    recv_size: int = DEFAULT_RECV_SIZE,
+    recv_depth: int = DEFAULT_RECV_DEPTH,
+    pd: ProtectionDomain | None = None,
+    wait_for_listener: bool = False,
+    rejected_as: type[ConnectionRejected] = ConnectionRejected,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Connection:
+    """Connect to `host`, an IPv4 or IPv6 address or a name.
+
+    A peer that remembers a stale connection is tried again, with back-off, until the timeout.
+
+    Args:
+        private_data: up to 56 bytes that go with the request.
+        source: the local address to connect from.
+        recv_size: the longest message that can be received.
+        recv_depth: how many messages can arrive unread before the sender is held back.
+        pd: a domain on the right device. Connections on one domain share their buffer pools.
+        wait_for_listener: also try again while nothing listens on the port.
+        rejected_as: a subclass whose `decode` reads a protocol's own reject data.
+
+    Raises:
+        ConnectionRejected: the peer said no. Its `reason` tells why.
+        AddressError: the name does not resolve, or no RDMA device leads there.
+        RouteError: the fabric has no path.
+        Unreachable: the connection manager gave up on a silent peer.
+        TimedOut: the timeout came first.
+    """
+    return run(
+        connecting(
+            host, port, private_data, source, Receives(recv_size, recv_depth), pd,
+            wait_for_listener, rejected_as, deadline_after(timeout),
+        )
+    )  # fmt: skip
+
+
+def connecting(
+    host: str,
+    port: int,
+    private_data: BytesLike,
+    source: str | None,
+    receives: Receives,
+    pd: ProtectionDomain | None,
+    wait_for_listener: bool,
+    rejected_as: type[ConnectionRejected],
+    deadline: float,
+) -> Exchange[Connection]:
+    return dial(
+        host,
+        port,
+        receives.queue_sizes,
+        lambda session: Connection(session, receives),
+        deadline,
+        private_data=private_data,
+        source=source,
+        pd=pd,
+        wait_for_listener=wait_for_listener,
+        rejected_as=rejected_as,
+    )
+
+
+def dial(
+    host: str,
+    port: int,
+    sizes: QueueSizes,
+    prepare: Callable[[Session], _T],
+    deadline: float,
+    *,
+    private_data: BytesLike = b"",
+    source: str | None = None,
+    pd: ProtectionDomain | None = None,
+    wait_for_listener: bool = False,
+    rejected_as: type[ConnectionRejected] = ConnectionRejected,
+    **parameters: Any,
+) -> Exchange[_T]:
+    """Connect a session, and return what `prepare` made of it just before the request went out.
+
+    Each attempt has a new session, which is closed if it fails. `parameters` go to `CMId.connect`.
+    """
+    if not isinstance(rejected_as, type) or not issubclass(rejected_as, ConnectionRejected):
+        raise TypeError(f"rejected_as must be a subclass of ConnectionRejected: {rejected_as!r}")
+    if pd is not None:
+        instance("pd", pd, ProtectionDomain)._handle.check_open()
+    try:
+        data = check_private_data(private_data, "connect")
+    except ValueError:
+        if not _has_iwarp():
+            raise
+        data = check_private_data(private_data, "connect", iwarp=True)
+
+    def attempt(peer: Address) -> Exchange[_T]:
+        session = Session((yield from resolve(peer, source, deadline)), pd, sizes)
+        try:
+            made = prepare(session)
+            yield from session.connect(deadline, private_data=data, **parameters)
+        except BaseException:
+            session.close()
+            raise
+        return made
+
+    peers = yield from look_up(host, port, deadline)
+    backoff, rejection = _FIRST_BACKOFF, None
+    while True:
+        try:
+            return (yield from _try_each(peers, attempt))
+        except ConnectionRejected as error:
+            rejection = error
+        except TimedOut:
+            if rejection is None:
+                raise
+            break  # the reason for retrying says more than the attempt that was cut short
+        retry = rejection.reason in _ALWAYS_RETRIED or (wait_for_listener and _unheard(rejection))
+        if not retry or time.monotonic() >= deadline:
+            break
+        _log.debug("trying %s again in %.2f s", host, backoff)
+        yield from pause(min(time.monotonic() + backoff, deadline))
+        backoff = min(2 * backoff, _LONGEST_BACKOFF)
+    raise rejection if rejected_as is ConnectionRejected else rejected_as.decode(rejection)
+
+
+def _has_iwarp() -> bool:
+    with contextlib.suppress(RdmaUnavailable), native_devices() as devices:
+        return any(d.transport_type == lib.IBV_TRANSPORT_IWARP for d in devices.values())
+    return False
+
+
+def _unheard(rejection: ConnectionRejected) -> bool:
+    no_listener_on_iwarp = rejection.reason is None and rejection.retryable
+    return rejection.reason == RejectReason.INVALID_SERVICE_ID or no_listener_on_iwarp
+
+
+def _try_each(peers: list[Address], attempt: Callable[[Address], Exchange[_T]]) -> Exchange[_T]:
+    """A name may have addresses that RDMA does not reach, or that the server does not listen on."""
+    errors: list[Exception] = []
+    for peer in peers:
+        try:
+            return (yield from attempt(peer))
+        except (AddressError, RouteError) as error:
+            errors.append(error)
+        except ConnectionRejected as error:
+            if any(error.private_data):
+                raise
+            errors.insert(0, error)
+    raise errors[0]

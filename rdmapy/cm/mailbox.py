@@ -1,0 +1,93 @@
+"""The events of one of the library's own CM ids, and the steps that wait for them."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+
+from rdmapy._text import format_address
+from rdmapy._waiting import Exchange, Signal, until
+from rdmapy.cm.channel import served_channel
+from rdmapy.cm.events import CMEvent, CMEventType
+from rdmapy.cm.identifier import CMId
+from rdmapy.cm.sockaddr import Address, look_up
+from rdmapy.errors import AddressError, RouteError, TimedOut
+
+# For the kernel. Long enough for three ARP requests, after which its error is the better one.
+_RESOLVE_SECONDS = 4
+_UNINTERESTING = (CMEventType.TIMEWAIT_EXIT, CMEventType.ADDRESS_CHANGE)
+
+
+class Mailbox(Signal):
+    """Filled by the service thread."""
+
+    def __init__(self, cm_id: CMId) -> None:
+        super().__init__()
+        self.id = cm_id
+        self.events: collections.deque[CMEvent] = collections.deque()
+        # Runs on the service thread after an event was stored.
+        self.on_event: Callable[[CMEvent], None] | None = None
+        cm_id._closes_quietly = True
+        cm_id._handle.signal = self
+        cm_id._on_event = self._deliver
+
+    def _deliver(self, event: CMEvent) -> None:
+        if event.type in _UNINTERESTING:
+            return
+        self.events.append(event)
+        if on_event := self.on_event:
+            on_event(event)
+        self.notify()
+
+    def next_event(self, deadline: float, late: str) -> Exchange[CMEvent]:
+        """Raises the event's error if it has one, and TimedOut with `late` if none comes."""
+        if not (yield from until(lambda: self.events or self.id.closed, self, deadline)):
+            raise TimedOut(late)
+        self.id._handle.check_open()
+        event = self.events.popleft()
+        if event.error is not None:
+            raise event.error
+        return event
+
+    def close(self) -> None:
+        self.id.close()
+        self.on_event = self.id._on_event = self.id._handle.signal = self.id._device = None
+        self.events.clear()
+
+
+def resolve(
+    peer: Address, source: str | None, deadline: float, *, datagram: bool = False
+) -> Exchange[Mailbox]:
+    """A new id with its address and route resolved. The caller closes it."""
+    mailbox = Mailbox(served_channel().create_id(datagram=datagram))
+    name = format_address(peer.pair)
+    try:
+        if source is not None:
+            sources = yield from look_up(source, 0, deadline)
+            fitting = [local for local in sources if local.ip.version == peer.ip.version]
+            if not fitting:
+                raise AddressError(f"cannot reach {name} from {source}: their IP versions differ")
+            mailbox.id._bind(fitting[0])
+        mailbox.id._resolve_address(peer, _RESOLVE_SECONDS)
+        late = f"{name} did not answer ARP or neighbour discovery in time; try ping(8)"
+        yield from mailbox.next_event(deadline, late)
+        mailbox.id.resolve_route(timeout=_RESOLVE_SECONDS)
+        late = f"no path to {name} was found in time; check the subnet manager"
+        yield from mailbox.next_event(deadline, late)
+    except BaseException:
+        mailbox.close()
+        raise
+    return mailbox
+
+
+def resolve_host(
+    host: str, port: int, source: str | None, deadline: float, *, datagram: bool = False
+) -> Exchange[Mailbox]:
+    """`resolve` for the first address of `host` that RDMA reaches."""
+    *others, last = yield from look_up(host, port, deadline)
+    for peer in others:
+        try:
+            return (yield from resolve(peer, source, deadline, datagram=datagram))
+        except (AddressError, RouteError):
+            continue
+    return (yield from resolve(last, source, deadline, datagram=datagram))

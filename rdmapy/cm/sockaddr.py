@@ -1,0 +1,136 @@
+"""Hosts and ports, to and from the socket addresses of C."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rdmapy._checks import instance, unsigned
+from rdmapy._native import Pointer, check, ffi, lib
+from rdmapy._waiting import Exchange, Signal, until
+from rdmapy.errors import AddressError, TimedOut
+
+_FAMILY = struct.Struct("=H")
+_SIZES = {socket.AF_INET: 16, socket.AF_INET6: 28}
+_STORAGE_SIZE = 128
+
+
+class Address(NamedTuple):
+    """An IP address with its port. `zone` is the interface index of a link-local one."""
+
+    ip: ipaddress.IPv4Address | ipaddress.IPv6Address
+    port: int = 0
+    zone: int = 0
+
+    @property
+    def host(self) -> str:
+        if not self.zone or not self.ip.is_link_local:
+            return str(self.ip)
+        try:
+            return f"{self.ip}%{socket.if_indextoname(self.zone)}"
+        except OSError:
+            return f"{self.ip}%{self.zone}"
+
+    @property
+    def pair(self) -> tuple[str, int]:
+        return self.host, self.port
+
+    def to_native(self) -> Pointer:
+        """A new struct sockaddr_storage."""
+        port = self.port.to_bytes(2, "big")
+        if self.ip.version == 4:
+            packed = _FAMILY.pack(socket.AF_INET) + port + self.ip.packed
+        else:
+            zone = struct.pack("=I", self.zone)
+            packed = _FAMILY.pack(socket.AF_INET6) + port + bytes(4) + self.ip.packed + zone
+        return ffi.new(f"char[{_STORAGE_SIZE}]", packed)
+
+
+def from_native(pointer: Pointer) -> Address | None:
+    """None for no address, or one of another family."""
+    if not pointer:
+        return None
+    (family,) = _FAMILY.unpack(ffi.buffer(pointer, _FAMILY.size))
+    if family not in _SIZES:
+        return None
+    data = ffi.buffer(pointer, _SIZES[family])[:]
+    port = int.from_bytes(data[2:4], "big")
+    if family == socket.AF_INET:
+        return Address(ipaddress.IPv4Address(data[4:8]), port)
+    return Address(ipaddress.IPv6Address(data[8:24]), port, *struct.unpack("=I", data[24:28]))
+
+
+def interface_addresses() -> Iterator[Address]:
+    """The IP addresses of this network namespace."""
+    first = ffi.new("struct ifaddrs **")
+    check(lib.getifaddrs(first), "list the addresses of this host")
+    try:
+        entry = first[0]
+        while entry:
+            if address := from_native(entry.ifa_addr):
+                yield address
+            entry = entry.ifa_next
+    finally:
+        lib.freeifaddrs(first[0])
+
+
+def parse(host: str, port: int) -> Address | None:
+    """None if `host` is a name."""
+    port = unsigned("port", port, 16)
+    text, _, zone = instance("host", host, str).removeprefix("[").removesuffix("]").partition("%")
+    try:
+        ip = ipaddress.ip_address(text)
+    except ValueError:
+        return None
+    if isinstance(ip, ipaddress.IPv6Address) and ip.ipv4_mapped:
+        return Address(ip.ipv4_mapped, port)
+    try:
+        index = int(zone or 0) if zone.isdecimal() or not zone else socket.if_nametoindex(zone)
+    except (OSError, ValueError):
+        raise AddressError(
+            f"{host!r} names the interface {zone!r}, which this host lacks", errno=errno.ENODEV
+        ) from None
+    return Address(ip, port, unsigned("the zone", index, 32))
+
+
+def look_up(host: str, port: int, deadline: float) -> Exchange[list[Address]]:
+    """The addresses of `host`, best first."""
+    if address := parse(host, port):
+        return [address]
+    if not host or "\0" in host:
+        raise ValueError(f"host must be a name or an IP address, not {host!r}")
+    answers: list[list[Address] | Exception] = []
+    answered = Signal()
+
+    def ask() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            answers.append([_from_tuple(entry[4]) for entry in found if entry[0] in _SIZES])
+        except (OSError, ValueError) as error:
+            answers.append(error)
+        answered.notify()
+
+    # The resolver takes no timeout and ignores Ctrl-C, so it gets a thread that can be left behind.
+    asking = threading.Thread(target=ask, name="rdmapy-resolver", daemon=True)
+    asking.start()
+    if not (yield from until(lambda: answers, answered, deadline)):
+        raise TimedOut(f"the name {host!r} did not resolve in time")
+    asking.join()
+    if isinstance(answers[0], Exception) or not answers[0]:
+        why = getattr(answers[0], "strerror", None) or answers[0]
+        advice = " Give the port separately." if host.count(":") == 1 else ""
+        raise AddressError(f"cannot resolve the name {host!r}: {why}.{advice}", errno=errno.ENOENT)
+    return list(dict.fromkeys(answers[0]))
+
+
+def _from_tuple(address: tuple[object, ...]) -> Address:
+    host, port, *rest = address
+    ip = ipaddress.ip_address(str(host).partition("%")[0])
+    return Address(ip, int(str(port)), int(str(rest[1])) if rest else 0)
