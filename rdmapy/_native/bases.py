@@ -1,4 +1,4 @@
-"""The classes of objects.c, with what they add to their subclasses in `rdmapy.verbs`."""
+"""The classes of objects.c and leases.c, and what their subclasses in `rdmapy.verbs` inherit."""
 
 from __future__ import annotations
 
@@ -56,11 +56,78 @@ if TYPE_CHECKING:
         @staticmethod
         def _configure(work_class: type, statuses: tuple[int, ...], /) -> None: ...
 
+    class BufferBase:
+        def close(self) -> None:
+            """Deregister the region, or give the buffer back to its pool or cache.
+
+            May be repeated.
+            """
+
+        def release(self) -> None:
+            """Like `close`, but a second release raises ClosedError."""
+
+        @staticmethod
+        def _configure(buffer_class: type, handle_class: type, rank: int, /) -> None: ...
+
+    class Entry(Generic[_W]):
+        """Registered memory on a shelf. It is idle while nobody has a lease on it."""
+
+        extent: object
+
+        def __call__(self) -> None:
+            """End a lease."""
+
+        def lend(self, length: int, lender: object, /) -> _W | None:
+            """Another lease on a busy entry, from its start. None if its region is closed."""
+
+        def index(self, owner: object, access: int, readonly: bool, extent: object, /) -> None:
+            """Let `find` find it, and retire the entries of `owner` that lie inside it."""
+
+        def retire(self) -> None:
+            """Lend it no more, and close its region as soon as it is idle."""
+
+    class ShelfBase(Generic[_W]):
+        entries: dict[Entry[_W], None]
+        index: dict[int, list[Entry[_W]]]  # by the id of their owner
+        lease_name: str
+        array_type: type | None
+        hits: int
+        evictions: int
+        idle: int
+        busy: int
+        idle_bytes: int
+        busy_bytes: int
+        max_idle_bytes: int
+        max_bytes: int
+        max_entries: int
+        smallest: int  # the smallest size class
+
+        def take(self, length: int, lender: object, /) -> _W | None:
+            """A lease on the entry of that size class that was last to become idle."""
+
+        def find(self, memory: object, access: int, lender: object, /) -> _W | None:
+            """A lease on `memory`, if an entry of its owner covers it with that access."""
+
+        def owner_of(self, memory: object, /) -> object:
+            """The object behind any memoryviews and arrays of `array_type`."""
+
+        def round_up(self, size: int, /) -> int:
+            """The largest size of the same class."""
+
+        def evict_oldest(self) -> int:
+            """Retire the entry that has been idle longest. Returns its size, or 0."""
+
+        def trim(self) -> None:
+            """Evict until the limits hold, or nothing is idle."""
+
+        def _add(self, region: object, parents: tuple[HoldBase], packed: bytes, /) -> Entry[_W]: ...
+
 else:
     _types = []
     try:
         lib.rp_make_types(id(_types))
     except RdmaUnavailable:
         # The subclasses can still be imported. Nothing gets as far as making one.
-        _types = [type("Absent", (), {"_configure": lambda *_: None}) for _ in range(4)]
-    HoldBase, TrackerBase, QueueBase, WorkBase = _types
+        _members = {"__slots__": (), "_configure": lambda *_: None}
+        _types = [type("Absent", (), _members) for _ in range(7)]
+    HoldBase, TrackerBase, QueueBase, WorkBase, BufferBase, ShelfBase, Entry = _types

@@ -16,8 +16,13 @@ enum { CLAIMED, IF_FAILED, ALWAYS };
 typedef struct {
 	PyObject_HEAD
 	Py_ssize_t users;
-	char closed;
+	char closed, inherited;
+	PyObject *name, *pointer, *destroy, *parents, *rank, *signal, *children;
 } Hold;
+
+#define HOLD_REFERENCES(apply, hold) \
+	apply(hold->name); apply(hold->pointer); apply(hold->destroy); apply(hold->parents); \
+	apply(hold->rank); apply(hold->signal); apply(hold->children)
 
 typedef struct {
 	PyObject_HEAD
@@ -209,6 +214,17 @@ static inline void launch(Work *work)
 	work->in_flight = true;
 }
 
+/* Work for a failed QP has finished in software, which raises no event. */
+static PyObject *announce(Work *work)
+{
+	PyObject *result = PyObject_CallMethod((PyObject *)work->queue->tracker, "notify", NULL);
+
+	Py_XDECREF(result);
+	if (!result)
+		Py_CLEAR(work);
+	return (PyObject *)work;
+}
+
 static PyObject *refuse(Work *work, int refusal)
 {
 	return PyObject_CallMethod((PyObject *)work->queue, "_refuse", "iO", refusal, work);
@@ -239,7 +255,7 @@ static PyObject *queue_post(Queue *queue, PyObject *const *arguments, Py_ssize_t
 						 : rp_post_recv(&queue->queue, work, request);
 	if (!refusal) {
 		launch(work);
-		return (PyObject *)work;
+		return queue->queue.failed ? announce(work) : (PyObject *)work;
 	}
 	PyObject *result = refuse(work, refusal);
 	Py_DECREF((PyObject *)work);
@@ -259,7 +275,9 @@ static PyObject *work_post_batch(Work *work, PyObject *unused)
 	work->report = ALWAYS;
 	replace(&work->status, ref(Py_None));
 	replace(&work->details, NULL);
-	return forget_unclaimed(work) ? NULL : ref(work);
+	if (forget_unclaimed(work))
+		return NULL;
+	return work->queue->queue.failed ? announce((Work *)ref(work)) : ref(work);
 }
 
 /* The types */
@@ -307,19 +325,6 @@ static int queue_traverse(Queue *queue, visitproc visit, void *arg)
 	return 0;
 }
 
-static int work_traverse(Work *work, visitproc visit, void *arg)
-{
-	WORK_REFERENCES(Py_VISIT, work);
-	Py_VISIT(Py_TYPE((PyObject *)work));
-	return 0;
-}
-
-static int work_clear(Work *work)
-{
-	WORK_REFERENCES(Py_CLEAR, work);
-	return 0;
-}
-
 static inline void free_object(void *object)
 {
 	PyObject *type = (PyObject *)Py_TYPE((PyObject *)object);
@@ -348,12 +353,31 @@ static void queue_dealloc(Queue *queue)
 	free_object(queue);
 }
 
-static void work_dealloc(Work *work)
-{
-	PyObject_GC_UnTrack(work);
-	work_clear(work);
-	free_object(work);
-}
+#define TRAVERSE(name, Type, REFERENCES) \
+	static int name##_traverse(Type *self, visitproc visit, void *arg) \
+	{ \
+		REFERENCES(Py_VISIT, self); \
+		Py_VISIT(Py_TYPE((PyObject *)self)); \
+		return 0; \
+	}
+
+#define DEALLOC(name, Type, REFERENCES) \
+	static int name##_clear(Type *self) \
+	{ \
+		REFERENCES(Py_CLEAR, self); \
+		return 0; \
+	} \
+	static void name##_dealloc(Type *self) \
+	{ \
+		PyObject_GC_UnTrack(self); \
+		name##_clear(self); \
+		free_object(self); \
+	}
+
+TRAVERSE(hold, Hold, HOLD_REFERENCES)
+TRAVERSE(work, Work, WORK_REFERENCES)
+DEALLOC(hold, Hold, HOLD_REFERENCES)
+DEALLOC(work, Work, WORK_REFERENCES)
 
 static PyObject *tracker_address(Tracker *tracker, PyObject *unused)
 {
@@ -381,10 +405,21 @@ static PyObject *configure(PyObject *unused, PyObject *arguments)
 	{"rdmapy._native." #type "Base", sizeof(type), 0, \
 	 Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | flags, (PyType_Slot[]){__VA_ARGS__, {0}}}
 
-static PyType_Spec hold_spec = SPEC(Hold, 0,
+static PyType_Spec hold_spec = SPEC(Hold, Py_TPFLAGS_HAVE_GC,
+	{Py_tp_traverse, hold_traverse},
+	{Py_tp_clear, hold_clear},
+	{Py_tp_dealloc, hold_dealloc},
 	{Py_tp_members, (PyMemberDef[]){
 		MEMBER(Hold, "users", users, T_PYSSIZET, 0),
 		MEMBER(Hold, "closed", closed, T_BOOL, 0),
+		MEMBER(Hold, "inherited", inherited, T_BOOL, 0),
+		MEMBER(Hold, "name", name, T_OBJECT_EX, 0),
+		MEMBER(Hold, "pointer", pointer, T_OBJECT_EX, 0),
+		MEMBER(Hold, "destroy", destroy, T_OBJECT_EX, 0),
+		MEMBER(Hold, "parents", parents, T_OBJECT_EX, 0),
+		MEMBER(Hold, "rank", rank, T_OBJECT_EX, 0),
+		MEMBER(Hold, "signal", signal, T_OBJECT_EX, 0),
+		MEMBER(Hold, "children", children, T_OBJECT_EX, 0),
 		{0}}});
 
 static PyType_Spec tracker_spec = SPEC(Tracker, Py_TPFLAGS_HAVE_GC,
@@ -436,15 +471,19 @@ static PyType_Spec work_spec = SPEC(Work, Py_TPFLAGS_HAVE_GC,
 		METHOD("_configure", configure, METH_VARARGS | METH_STATIC),
 		{0}}});
 
-/* Appends the four types to the list at `address`. cffi has released the GIL for this call. */
+#include "leases.c"
+
+/* Appends the types to the list at `address`. cffi has released the GIL for this call. */
 static void rp_make_types(uintptr_t address)
 {
-	static PyTypeObject *work_type;
-	PyTypeObject **types[] = {&hold_type, &tracker_type, &queue_type, &work_type};
-	PyType_Spec *specs[] = {&hold_spec, &tracker_spec, &queue_spec, &work_spec};
+	static PyTypeObject *work_type, *buffer_type, *shelf_type;
+	PyTypeObject **types[] = {&hold_type,   &tracker_type, &queue_type, &work_type,
+				  &buffer_type, &shelf_type,   &entry_type};
+	PyType_Spec *specs[] = {&hold_spec,   &tracker_spec, &queue_spec, &work_spec,
+				&buffer_spec, &shelf_spec,   &entry_spec};
 	PyGILState_STATE gil = PyGILState_Ensure();
 
-	for (int i = 0; i < 4; i++) {
+	for (size_t i = 0; i < sizeof specs / sizeof *specs; i++) {
 		*types[i] = (PyTypeObject *)PyType_FromSpec(specs[i]);
 		if (!*types[i] || PyList_Append((PyObject *)address, (PyObject *)*types[i])) {
 			PyErr_WriteUnraisable(NULL);

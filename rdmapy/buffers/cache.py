@@ -2,44 +2,64 @@
 
 from __future__ import annotations
 
+import mmap
+
+from rdmapy._checks import integer
+from rdmapy.buffers.lender import Cache
+from rdmapy.errors import RegistrationError
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
-from rdmapy.verbs.handle import Handle, Resource
+from rdmapy.verbs.registration import LARGEST, allocate_region, check_access
 
 
-class BufferCache(Resource):
-    """Long buffers by size class, each registered once."""
+class BufferCache(Cache):
+    """Buffers of any length, registered once and reused by size class.
+
+    A class is at least a page, and at most a quarter larger than the length asked for.
+
+    Args:
+        max_idle_bytes: above this, the buffers that have been idle longest are freed.
+        access: for every buffer. A remote key goes on working while its buffer is idle or reused.
+    """
 
     def __init__(
         self, pd: ProtectionDomain, *, max_idle_bytes: int = 100 << 20, access: Access = Access.NONE
     ) -> None:
-        self._pd, self._access, self._limit = pd, access, max_idle_bytes
-        self._idle: list[Buffer] = []
-        self._all: list[Buffer] = []
-        everything = self._all
-
-        def destroy() -> None:
-            while everything:
-                everything.pop().close()
-
-        self._handle = Handle("buffer cache", None, destroy, (pd._handle,))
+        max_idle_bytes = integer("max_idle_bytes", max_idle_bytes, 0, LARGEST)
+        self._flags = check_access(access)
+        super().__init__(pd, "buffer cache")
+        self._shelf.max_idle_bytes = max_idle_bytes
+        self._shelf.smallest = mmap.PAGESIZE
 
     def acquire(self, size: int) -> Buffer:
-        """A buffer of exactly `size` bytes."""
-        self._handle.check_open()
-        idle, capacity = self._idle, 1 << (size - 1).bit_length()
-        memory = next((memory for memory in idle if len(memory) == capacity), None)
-        if memory is None:
-            memory = self._pd.allocate(capacity, self._access)
-            self._all.append(memory)
-        else:
-            idle.remove(memory)
-        return memory._lease("cache buffer", 0, size, lambda: idle.append(memory), self)
+        """A buffer of exactly `size` bytes. It may still hold what its last user left in it.
 
-    def clear(self) -> None:
-        """Deregister every idle buffer."""
-        while self._idle:
-            memory = self._idle.pop()
-            self._all.remove(memory)
-            memory.close()
+        Raises:
+            RegistrationError: there is no room for it, even with every idle buffer freed.
+        """
+        buffer = self._shelf.take(size, self)
+        if buffer is None:
+            return self._acquire_slowly(size)
+        return buffer
+
+    def _acquire_slowly(self, size: int) -> Buffer:
+        size, shelf = integer("size", size, 1, LARGEST), self._shelf
+        self._handle.check_open()
+        if shelf.busy:
+            self._collect()
+        if (buffer := shelf.take(size, self)) is not None:
+            return buffer
+        capacity = shelf.round_up(size)
+        try:
+            region = allocate_region(self._pd, capacity, self._flags, self._handle)
+        except RegistrationError:
+            if size == capacity:
+                raise
+            region = None
+        if region is None:  # the rounding may be all that went over the limit
+            region = allocate_region(self._pd, size, self._flags, self._handle)
+        buffer, entry = self._lend_new(region, size)
+        if region.size != capacity or capacity > shelf.max_idle_bytes:
+            entry.retire()
+        return buffer

@@ -5,10 +5,12 @@ from __future__ import annotations
 import struct
 import warnings
 from collections.abc import Callable
+from typing import NoReturn
 
+from rdmapy._native.bases import BufferBase
 from rdmapy.errors import ClosedError
 from rdmapy.verbs.enums import Access
-from rdmapy.verbs.handle import Handle, Resource
+from rdmapy.verbs.handle import Handle, Rank, Resource
 from rdmapy.verbs.remote import RemoteBuffer, slice_bounds
 
 pack_native = struct.Struct("=QQII").pack  # struct rp_buffer in post.c
@@ -17,28 +19,55 @@ pack_native = struct.Struct("=QQII").pack  # struct rp_buffer in post.c
 class Region:
     """One registration, shared by all the buffers that lie in it."""
 
-    __slots__ = ("access", "address", "domain", "handle", "lkey", "memory", "reap", "rkey")
+    __slots__ = (
+        "access",
+        "address",
+        "domain",
+        "handle",
+        "lkey",
+        "memory",
+        "native",
+        "reap",
+        "rkey",
+        "size",
+    )
 
     address: int
+    size: int
     lkey: int
     rkey: int
     access: Access
     domain: int  # as in struct rp_buffer
+    native: int  # the address of its struct ibv_mr
     handle: Handle
     memory: memoryview | None  # the export that keeps the memory in place
     reap: Callable[[], None]  # collects finished work, which may be all that holds a buffer
 
 
-class Buffer(Resource):
+class RekeyedRegion(Region):
+    """A region as it is seen through another key."""
+
+    __slots__ = ("_base",)
+
+    def __init__(self, base: Region, rkey: int, access: Access) -> None:
+        self._base, self.rkey, self.access = base, rkey, access
+        self.address, self.size, self.lkey = base.address, base.size, base.lkey
+        self.domain, self.native = base.domain, base.native
+        self.handle, self.reap = base.handle, base.reap
+
+    @property
+    def memory(self) -> memoryview | None:  # type: ignore[override]
+        return self._base.memory  # a reference of our own would outlive the registration
+
+
+class Buffer(BufferBase, Resource):
     """Registered memory: a region, a slice of one, a pool slot or a cache entry.
 
     `buffer[start:stop]` is a part of it, valid for as long as the whole is. Closing or releasing a
     buffer with work in flight takes effect on the device when that work has finished.
     """
 
-    __slots__ = (
-        "__weakref__", "_address", "_handle", "_is_slice", "_length", "_local", "_owner", "_region",
-    )  # fmt: skip
+    __slots__ = ("__weakref__",)
 
     def __init__(
         self,
@@ -113,33 +142,25 @@ class Buffer(Resource):
         whole = self._owner if self._is_slice else self
         return Buffer(self._region, self._handle, self._address + start, stop - start, whole, True)
 
-    def close(self) -> None:
-        """Deregister the region, or give the buffer back to its pool or cache. May be repeated."""
+    def _close(self) -> None:
+        """The cases of `close` that leases.c leaves to Python."""
         if self._is_slice:
             raise ValueError("a slice cannot be closed or released, only the buffer it came from")
         handle = self._handle
         handle.close()
-        if handle.users and handle is self._region.handle:
+        if handle.users and handle is self._region.handle and not handle.inherited:
             self._region.reap()
 
-    def release(self) -> None:
-        """Like `close`, but a second release raises ClosedError."""
-        if self._handle.closed:
-            raise ClosedError(f"the {self._handle.name} was already released or closed")
-        self.close()
+    def _refuse_release(self) -> NoReturn:
+        raise ClosedError(f"the {self._handle.name} was already released or closed")
 
-    def _lease(
-        self, name: str, offset: int, length: int, give_back: Callable[[], None], owner: object
-    ) -> Buffer:
-        """A part that is closed on its own. `give_back` runs once its work has finished too."""
-        handle = Handle(name, None, give_back, (self._handle,))
-        return Buffer(self._region, handle, self._address + offset, length, owner)
-
-    def __del__(self, warn: Callable[..., None] = warnings.warn) -> None:
-        if not self._is_slice and not self._handle.closed:
-            self._handle.close()
-            warn(f"unclosed {self._handle.name}", ResourceWarning, stacklevel=2, source=self)
+    def _dropped(self, warn: Callable[..., None] = warnings.warn) -> None:
+        self._handle.close()
+        warn(f"unclosed {self._handle.name}", ResourceWarning, stacklevel=2, source=self)
 
     def __repr__(self) -> str:
         state = "closed " if self._handle.closed else ""
-        return f"<{state}Buffer of {self._length} bytes at {self._address:#x}>"
+        return f"<{state}{type(self).__name__} of {self._length} bytes at {self._address:#x}>"
+
+
+Buffer._configure(Buffer, Handle, Rank.MEMORY)

@@ -52,10 +52,7 @@ class Handle(HoldBase):
     the result of an rdma-core call. `signal` is notified on closing.
     """
 
-    __slots__ = (
-        "__weakref__", "children", "destroy", "inherited", "name", "parents", "pointer", "rank",
-        "signal",
-    )  # fmt: skip
+    __slots__ = ("__weakref__",)
 
     def __init__(
         self,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 import mmap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from rdmapy._checks import BytesLike, byte_view, integer, unsigned
 from rdmapy._host import explain_locked_memory, locked_memory_limit
 from rdmapy._native import Pointer, address_of, error_number, ffi, lib
-from rdmapy.errors import RegistrationError
+from rdmapy.errors import RdmaError, RegistrationError
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.enums import Access
 from rdmapy.verbs.handle import Handle
@@ -17,13 +17,24 @@ from rdmapy.verbs.handle import Handle
 if TYPE_CHECKING:
     from rdmapy.verbs.domain import ProtectionDomain
 
-_LARGEST = (1 << 63) - 1
+LARGEST = (1 << 63) - 1
 _KNOWN = sum(map(int, Access.__members__.values()))
 _LOCAL_WRITE = int(Access.LOCAL_WRITE)
+_MW_BIND = int(Access.MW_BIND)
 # The kernel pins memory for writing if a window may be bound to it.
 _NEEDS_WRITABLE = int(
     Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
 )
+
+
+class Cache(Protocol):
+    idle_bytes: int
+
+    def evict_oldest(self) -> int: ...
+
+
+# The locked-memory limit is for the whole process, so any registration may evict from any cache.
+caches: dict[Cache, None] = {}
 
 
 def check_access(access: Access) -> int:
@@ -40,7 +51,27 @@ def memory_address(view: memoryview) -> int:
 
 def register(pd: ProtectionDomain, memory: BytesLike, access: Access) -> Buffer:
     flags = check_access(access)
-    view = byte_view("memory", memory)
+    return _whole(pd, register_view(pd, byte_view("memory", memory), flags, pd._handle))
+
+
+def allocate(pd: ProtectionDomain, size: int, access: Access) -> Buffer:
+    size = integer("size", size, 1, LARGEST)
+    return _whole(pd, allocate_region(pd, size, check_access(access), pd._handle))
+
+
+def register_address(pd: ProtectionDomain, address: int, size: int, access: Access) -> Buffer:
+    address, size = unsigned("address", address, 64), integer("size", size, 1, LARGEST)
+    flags = check_access(access) | _LOCAL_WRITE
+    return _whole(pd, register_range(pd, address, size, flags, None, pd._handle))
+
+
+def register_view(
+    pd: ProtectionDomain, view: memoryview, flags: int, parent: Handle, *, for_windows: bool = False
+) -> Region:
+    """Takes over `view`. `parent` is the domain's handle, or one below it.
+
+    `for_windows` adds MW_BIND even to read-only memory, which works if its pages are writable.
+    """
     try:
         if not view:
             raise ValueError("memory is empty, and a region needs at least one byte")
@@ -48,37 +79,33 @@ def register(pd: ProtectionDomain, memory: BytesLike, access: Access) -> Buffer:
             flags |= _LOCAL_WRITE
         elif flags & _NEEDS_WRITABLE:
             raise ValueError(f"memory is read-only, so it cannot have {Access(flags)!r}")
-        return _register(pd, memory_address(view), len(view), flags, view)
-    except (ValueError, RegistrationError):
+        if for_windows:
+            flags |= _MW_BIND
+        return register_range(pd, memory_address(view), len(view), flags, view, parent)
+    except (ValueError, RdmaError):
         view.release()  # or the traceback would keep the caller's object from being resized
         raise
 
 
-def allocate(pd: ProtectionDomain, size: int, access: Access) -> Buffer:
-    size = integer("size", size, 1, _LARGEST)
-    pd._handle.check_open()
+def allocate_region(pd: ProtectionDomain, size: int, flags: int, parent: Handle) -> Region:
+    parent.check_open()
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise _failure(pd, error.errno or errno.ENOMEM, size, "The memory is not there.") from None
-    return register(pd, pages, access)
-
-
-def register_address(pd: ProtectionDomain, address: int, size: int, access: Access) -> Buffer:
-    address, size = unsigned("address", address, 64), integer("size", size, 1, _LARGEST)
-    return _register(pd, address, size, check_access(access) | _LOCAL_WRITE, None)
+    except (OSError, OverflowError):
+        raise _failure(pd, errno.ENOMEM, size, "The memory is not there.") from None
+    return register_view(pd, memoryview(pages), flags, parent)
 
 
 def register_dmabuf(
     pd: ProtectionDomain, fd: int, size: int, access: Access, offset: int, address: int | None
 ) -> Buffer:
-    fd, size = unsigned("fd", fd, 31), integer("size", size, 1, _LARGEST)
+    fd, size = unsigned("fd", fd, 31), integer("size", size, 1, LARGEST)
     offset, flags = unsigned("offset", offset, 64), check_access(access) | _LOCAL_WRITE
     address = offset if address is None else unsigned("address", address, 64)
     with pd._handle as domain:
         mr = lib.ibv_reg_dmabuf_mr(domain, offset, size, address, fd, flags)
         if mr:
-            return _wrap(pd, mr, address, size, flags, None)
+            return _whole(pd, _wrap(pd, mr, address, size, flags, None, pd._handle))
         code = error_number(-1)
     unsupported = code in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.ENOSYS)
     raise _failure(
@@ -91,14 +118,36 @@ def register_dmabuf(
     )
 
 
-def _register(
-    pd: ProtectionDomain, address: int, size: int, flags: int, memory: memoryview | None
-) -> Buffer:
-    with pd._handle as domain:
-        mr = lib.ibv_reg_mr_iova2(domain, ffi.cast("void *", address), size, address, flags)
-        if mr:
-            return _wrap(pd, mr, address, size, flags, memory)
-        code = error_number(-1)
+def register_range(
+    pd: ProtectionDomain,
+    address: int,
+    size: int,
+    flags: int,
+    memory: memoryview | None,
+    parent: Handle,
+) -> Region:
+    with parent:
+        domain, start = pd._handle.pointer, ffi.cast("void *", address)
+        while not (mr := lib.ibv_reg_mr_iova2(domain, start, size, address, flags)):
+            code = error_number(-1)
+            if code != errno.ENOMEM or not _make_room(pd, size):
+                raise _explain(pd, code, size, flags)
+        return _wrap(pd, mr, address, size, flags, memory, parent)
+
+
+def _make_room(pd: ProtectionDomain, size: int) -> bool:
+    """Evict about `size` idle bytes, from the fullest caches. False if nothing was idle."""
+    pd._device._trackers.collect()
+    freed = 0
+    while freed < size:
+        fullest = max(caches.copy(), key=lambda cache: cache.idle_bytes, default=None)
+        if fullest is None or not fullest.idle_bytes:
+            break
+        freed += fullest.evict_oldest()
+    return freed > 0
+
+
+def _explain(pd: ProtectionDomain, code: int, size: int, flags: int) -> RegistrationError:
     largest = pd._device._context.limits.max_region_size
     if size > largest:
         advice = f"The device's largest region has {largest} bytes."
@@ -108,7 +157,7 @@ def _register(
         advice = "The range is not mapped, or is a file or device mapping that cannot be pinned."
     else:
         advice = f"The access asked for was {Access(flags)!r}."
-    raise _failure(pd, code, size, advice)
+    return _failure(pd, code, size, advice)
 
 
 def _failure(pd: ProtectionDomain, code: int, size: int, advice: str) -> RegistrationError:
@@ -125,8 +174,10 @@ def _wrap(
     size: int,
     flags: int,
     memory: memoryview | None,
-) -> Buffer:
+    parent: Handle,
+) -> Region:
     region = Region()
+    region.size, region.native = size, address_of(mr)
     region.address, region.lkey, region.rkey = address, mr.lkey, mr.rkey
     region.access = Access(flags)
     region.domain = pd._number << 1 | flags & _LOCAL_WRITE
@@ -139,5 +190,9 @@ def _wrap(
             region.memory = None
         return result
 
-    region.handle = Handle("memory region", mr, deregister, (pd._handle,))
-    return Buffer(region, region.handle, address, size, pd)
+    region.handle = Handle("memory region", mr, deregister, (parent,))
+    return region
+
+
+def _whole(pd: ProtectionDomain, region: Region) -> Buffer:
+    return Buffer(region, region.handle, region.address, region.size, pd)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rdmapy._checks import instance, unsigned
@@ -23,6 +24,58 @@ _REMOTE_WRITES = int(Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 _REMOTE = _REMOTE_WRITES | int(Access.REMOTE_READ)
 _MW_BIND = int(Access.MW_BIND)
 _FENCE_OR_UNSIGNALED = 2  # bits
+
+
+# The last key byte that each window index was bound with. An adapter may give a new window the
+# index of one just closed, and a revoked key must stay dead for as long as eight bits allow.
+_last_key_bytes = bytearray(4093)
+
+
+def window_rights(access: Access) -> int:
+    rights = unsigned("access", access, 32)
+    if not rights or rights & ~_REMOTE:
+        raise ValueError("access must be REMOTE_READ, REMOTE_WRITE or REMOTE_ATOMIC, and no more")
+    return rights
+
+
+class NativeWindow:
+    """A window without guards. `on_closed` runs once its key is certainly dead."""
+
+    __slots__ = ("_mw", "address", "handle", "key", "on_closed")
+
+    def __init__(self, pd: ProtectionDomain, parent: Handle) -> None:
+        """`parent` is the domain's handle, or one below it."""
+        self.on_closed: Callable[[], None] | None = None
+        with parent:
+            self._mw = mw = lib.ibv_alloc_mw(pd._handle.pointer, lib.IBV_MW_TYPE_2)
+            created(mw, "create a memory window")
+            self.handle = Handle("memory window", mw, self._deallocate, (parent,), Rank.WINDOW)
+            self.address = address_of(mw)
+            self.key: int = mw.rkey
+
+    def next_key(self) -> int:
+        place = (self.key >> 8) % len(_last_key_bytes)
+        byte = _last_key_bytes[place] + 1 & 0xFF
+        if byte == self.key & 0xFF:
+            byte = byte + 1 & 0xFF
+        _last_key_bytes[place] = byte
+        return self.key & ~0xFF | byte
+
+    def encode_bind(self, local: Buffer, remote: RemoteBuffer, rights: int, flags: int) -> bytes:
+        mr = local._region.native
+        header = pack_header(Opcode.BIND, flags, 0, remote.rkey, self.address, mr, rights)
+        return header + remote._remote
+
+    def bound_to(self, key: int) -> None:
+        """The next bind has to present this key, and providers do not store it."""
+        self._mw.rkey = self.key = key
+
+    def _deallocate(self) -> int:
+        result: int = lib.ibv_dealloc_mw(self._mw)
+        on_closed, self.on_closed = self.on_closed, None
+        if on_closed is not None and result in (0, errno.EIO):
+            on_closed()
+        return result
 
 
 class _Binding:
@@ -68,20 +121,18 @@ class MemoryWindow(Resource):
         self._local: Buffer | None = None
         live: dict[_Binding, None] = {}
         self._live = live
-        with pd._handle as domain:
-            if not pd._device._context.limits.has_windows:
-                action = f"create a memory window on {pd._device.name}"
-                raise VerbsError.from_errno(errno.EOPNOTSUPP, action, "It has no type 2 windows.")
-            mw = created(lib.ibv_alloc_mw(domain, lib.IBV_MW_TYPE_2), "create a memory window")
+        pd._handle.check_open()
+        if not pd._device._context.limits.has_windows:
+            action = f"create a memory window on {pd._device.name}"
+            raise VerbsError.from_errno(errno.EOPNOTSUPP, action, "It has no type 2 windows.")
 
-            def deallocate() -> int:
-                result: int = lib.ibv_dealloc_mw(mw)
-                for binding in live.copy():
-                    binding.mark_revoked()
-                return result
+        def end_bindings() -> None:
+            for binding in live.copy():
+                binding.mark_revoked()
 
-            self._handle = Handle("memory window", mw, deallocate, (pd._handle,), Rank.WINDOW)
-        self._address = address_of(mw)
+        self._native = NativeWindow(pd, pd._handle)
+        self._native.on_closed = end_bindings
+        self._handle = self._native.handle
 
     @property
     def bound(self) -> bool:
@@ -100,34 +151,27 @@ class MemoryWindow(Resource):
     def _bind(
         self, qp: Posting, local: Buffer, access: Access, flags: int, context: object
     ) -> Work:
-        flags, rights = (
-            unsigned("flags", flags, _FENCE_OR_UNSIGNALED),
-            unsigned("access", access, 32),
-        )
+        flags, rights = unsigned("flags", flags, _FENCE_OR_UNSIGNALED), window_rights(access)
         region = instance("local", local, Buffer)._region
         if self._pd is not qp._pd or region.domain >> 1 != self._pd._number:
             raise ValueError("window, buffer and queue pair must share a protection domain")
-        if not rights or rights & ~_REMOTE:
-            raise ValueError("a window takes REMOTE_READ, REMOTE_WRITE or REMOTE_ATOMIC, no more")
         if not int(region.access) & _MW_BIND:
             raise ValueError("the buffer was not registered with Access.MW_BIND")
         if not local._length:
             raise ValueError("a window cannot be bound to an empty buffer")
         if self.bound:
             qp._recv.tracker.collect()  # the peer's invalidation may be waiting there
-        with self._handle as mw, local._handle, qp._handle:
+        with self._handle, local._handle, qp._handle:
             previous = self._binding
             if previous and not previous.revoked and qp._handle not in previous.handle.parents:
                 raise ValueError("the memory window is still bound through another queue pair")
             if self.bound:
                 raise ValueError("the memory window is still bound; invalidate it first")
-            key = mw.rkey & ~0xFF | (mw.rkey + 1) & 0xFF
-            remote = RemoteBuffer(local._address, local._length, key)
-            operands = (self._address, address_of(region.handle.pointer), rights)
-            request = pack_header(Opcode.BIND, flags, 0, key, *operands) + remote._remote
+            remote = RemoteBuffer(local._address, local._length, self._native.next_key())
+            request = self._native.encode_bind(local, remote, rights, flags)
             self._binding = binding = _Binding(self, qp, local, remote)
             work = self._post(qp, Opcode.BIND, local, binding, request, flags, context)
-            mw.rkey = key  # the next bind has to present this key, and providers do not store it
+            self._native.bound_to(remote.rkey)
             self._local = local
         return work
 
