@@ -1,4 +1,4 @@
-"""Packs one run into an initramfs. It stays in memory: the environment may hold secrets."""
+"""Packs one run into an initramfs, so that the guest needs no folder of ours to clean up."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -67,7 +68,7 @@ def start_guest(
                 near, far = socket.socketpair()
                 ours[name] = running.enter_context(near)
                 theirs[name] = starting.enter_context(far).fileno()
-            archive = starting.enter_context(open(os.memfd_create("initramfs"), "wb"))
+            archive = starting.enter_context(tempfile.TemporaryFile())
             archive.write(initramfs)
             archive.flush()
 
