@@ -14,8 +14,9 @@ RUN python3 -m venv --without-pip /opt/rdmapy \
 FROM ${BASE} AS test
 WORKDIR /src
 COPY . .
-# The one boot puts the lab's kernel in the image, so that the tests need no network.
-RUN PIP_NO_CACHE_DIR=1 bash -euc 'source tools/setup.sh; set_up test; rdmapy lab run true' \
+# The lab's kernel goes in the image, so that the tests need no network.
+RUN PIP_NO_CACHE_DIR=1 bash -euc 'source tools/setup.sh; set_up test' \
+    && .venv/bin/python -c 'from rdmapy.lab._kernel import get_kernel; get_kernel(None, print)' \
     && rm -rf /var/lib/apt/lists/*
 ENTRYPOINT ["tools/test"]
 
