@@ -1,0 +1,90 @@
+"""What the kernel says of RDMA devices in sysfs, which needs neither rdma-core nor permission."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+DEVICES = "/sys/class/infiniband"
+VERBS = "/sys/class/infiniband_verbs"
+INTERFACES = "/sys/class/net"
+
+
+def read(path: str) -> str:
+    """Empty if it cannot be read: attributes come and go with the state of a device."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall()).strip()
+    except OSError:
+        return ""
+
+
+def entries(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def device_names() -> list[str]:
+    return entries(DEVICES)
+
+
+def verbs_node(device: str) -> str | None:
+    """The name of the device's node, such as "uverbs0"."""
+    return next((node for node in entries(VERBS) if read(f"{VERBS}/{node}/ibdev") == device), None)
+
+
+def with_lower_interfaces(interface: str) -> set[str]:
+    """`interface`, and those that it is a VLAN, bond or bridge of."""
+    found = {interface}
+    for entry in entries(f"{INTERFACES}/{interface}"):
+        if entry.startswith("lower_"):
+            found |= with_lower_interfaces(entry.removeprefix("lower_"))
+    return found
+
+
+class SysfsPort(NamedTuple):
+    device: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.device} port {self.number}"
+
+    def _read(self, attribute: str) -> str:
+        return read(f"{DEVICES}/{self.device}/ports/{self.number}/{attribute}")
+
+    @property
+    def state(self) -> str:
+        """DOWN, INIT, ARMED or ACTIVE."""
+        return self._read("state").rpartition(" ")[2]
+
+    @property
+    def physical_state(self) -> str:
+        """Such as Polling, Disabled or LinkUp."""
+        return self._read("phys_state").rpartition(" ")[2]
+
+    @property
+    def is_infiniband(self) -> bool:
+        return self._read("link_layer") == "InfiniBand"
+
+    @property
+    def interface(self) -> str | None:
+        """Its network interface, by the name that it has in its own network namespace."""
+        device = f"{DEVICES}/{self.device}"
+        # The first GID may go when the link does. Soft-RoCE has a parent, and hardware a slot.
+        if name := self._read("gid_attrs/ndevs/0") or read(f"{device}/parent"):
+            return name
+        for name in entries(f"{device}/device/net"):
+            if read(f"{device}/device/net/{name}/dev_port") == str(self.number - 1):
+                return name
+        return None
+
+
+def ports(device: str | None = None) -> list[SysfsPort]:
+    """The ports of one device, or of all."""
+    return [
+        SysfsPort(name, int(number))
+        for name in (device_names() if device is None else [device])
+        for number in entries(f"{DEVICES}/{name}/ports")
+    ]

@@ -1,0 +1,53 @@
+"""Every device of this host with its ports, or with the reason why it cannot be used."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from rdmapy import _sysfs
+from rdmapy._host import diagnose_unlisted, explain_no_device
+from rdmapy.errors import RdmaError, RdmaUnavailable
+from rdmapy.verbs.device import list_devices, open_device
+from rdmapy.verbs.port import Port
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceRecord:
+    name: str
+    guid: int = 0
+    firmware: str = ""
+    ports: tuple[Port, ...] = ()
+    error: RdmaError | None = None
+
+
+def take_inventory() -> list[DeviceRecord]:
+    """Includes the devices that the kernel has and libibverbs leaves out.
+
+    Raises:
+        RdmaUnavailable: rdma-core is missing, or there is no device at all.
+    """
+    listed = list_devices()
+    names = sorted({*listed, *_sysfs.device_names()})
+    if not names:
+        raise RdmaUnavailable(explain_no_device())
+    return [
+        _query(name)
+        if name in listed
+        else DeviceRecord(name, error=RdmaUnavailable(str(diagnose_unlisted(name))))
+        for name in names
+    ]
+
+
+def _query(name: str) -> DeviceRecord:
+    try:
+        with open_device(name) as device:
+            ports = tuple(_with_interface(name, port) for port in device.ports)
+            return DeviceRecord(name, device.guid, device.firmware, ports)
+    except RdmaError as error:
+        return DeviceRecord(name, error=error)
+
+
+def _with_interface(device: str, port: Port) -> Port:
+    # Verbs know it only through a GID: not on InfiniBand, nor from another network namespace.
+    interface = _sysfs.SysfsPort(device, port.number).interface or port.interface
+    return dataclasses.replace(port, interface=interface)
