@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._checks import BytesLike, byte_view, instance, integer, unsigned
-from rdmapy._native import Pointer, check, error_number, ffi, lib
+from rdmapy._native import Pointer, error_number, ffi, lib
 from rdmapy._text import format_address
 from rdmapy._waiting import deadline_after, run
 from rdmapy.cm import addresses, sockaddr
 from rdmapy.cm.events import CMEvent, CMEventType
-from rdmapy.cm.rejects import event_error, route_error
+from rdmapy.cm.rejects import event_error, gave_up, route_error
 from rdmapy.cm.sockaddr import Address
 from rdmapy.errors import VerbsError
 from rdmapy.verbs.completion_queue import CompletionQueue
@@ -70,6 +70,7 @@ class CMId(Resource):
         self._qp: QPCore | None = None
         self._called: Address | None = None
         self._asked = (0, 0)
+        self._unanswered = False
         # On the served channel, the service thread calls this with each event.
         self._on_event: Callable[[CMEvent], None] | None = None
         self._handle = Handle(
@@ -233,6 +234,7 @@ class CMId(Resource):
         _log.debug("accepting the request of %s", self._peer_name)
         with self._handle as native:
             self._check(lib.rdma_accept(native, parameters), "accept")
+        self._unanswered = False
 
     def reject(self, private_data: BytesLike = b"") -> None:
         """Refuse a client's request, or a server's reply. The peer sees reason 28."""
@@ -240,6 +242,7 @@ class CMId(Resource):
         _log.debug("rejecting %s", self._peer_name)
         with self._handle as native:
             self._check(lib.rdma_reject(native, data, len(data)), "reject")
+        self._unanswered = False
 
     def disconnect(self) -> None:
         """Flush the queue pair and end the connection: DISCONNECTED on both sides."""
@@ -277,10 +280,21 @@ class CMId(Resource):
         return format_address(self.peer or ("an unknown peer", 0))
 
     def _check(self, result: int, action: str) -> None:
-        if result and error_number(result) == errno.EINVAL:
-            advice = "The CM id is not at that step, or the peer has given up meanwhile."
-            raise VerbsError.from_errno(errno.EINVAL, action, advice)
-        check(result, action)
+        if not result:
+            return
+        code = error_number(result)
+        if code == errno.EINVAL and self._client_gave_up():
+            raise gave_up(self.peer or ("", 0))
+        advice = "The CM id is not at that step." if code == errno.EINVAL else ""
+        raise VerbsError.from_errno(code, action, advice)
+
+    def _client_gave_up(self) -> bool:
+        """The kernel drops the events of a request until it is accepted, so we have to ask."""
+        if not self._unanswered:
+            return False
+        attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.INIT})
+        with self._handle as native:
+            return bool(lib.rdma_init_qp_attr(native, attributes, ffi.new("int *")))
 
     def _check_private_data(self, data: BytesLike, step: str) -> bytes:
         return check_private_data(data, step, datagram=self._datagram, iwarp=self._is_iwarp)
@@ -323,6 +337,7 @@ class CMId(Resource):
         return attributes, mask[0]
 
     def _make_qp_ready(self, accepted: Pointer | None) -> None:
+        self._handle.check_open()
         if self._qp is None:
             raise ValueError("the CM id has no reply to accept")
         limits = self._limits
@@ -343,7 +358,7 @@ class CMId(Resource):
         _log.debug("%s: %s, status %d", format_address(peer), kind.text, status)
         depths = copy.connection.responder_resources, copy.connection.initiator_depth
         if listener is not None:
-            self._asked = depths
+            self._asked, self._unanswered = depths, not self._datagram
         if self._qp is not None and kind == CMEventType.ESTABLISHED and self._is_iwarp:
             self._qp._entered(QPState.RTS)  # there the kernel moves the queue pair
         elif self._qp is not None and kind in _ENDS_THE_QP and self._on_event is None:

@@ -97,6 +97,11 @@ SILENCE = (
 )
 
 
+def gave_up(client: tuple[str, int]) -> ConnectionRejected:
+    """For a request that was withdrawn, which a client does with reason 4."""
+    return _rejection(Reason.TIMEOUT, Reason.TIMEOUT.value, b"", client, "connection")
+
+
 def route_error(code: int, peer: tuple[str, int]) -> RouteError:
     advice = (
         "On InfiniBand, check the subnet manager and that both ports share a partition. "

@@ -14,7 +14,7 @@ from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connecti
 from rdmapy.cm.events import CMEvent
 from rdmapy.cm.mailbox import Mailbox
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.errors import ClosedError, VerbsError
+from rdmapy.errors import ClosedError, ConnectionRejected, VerbsError
 from rdmapy.verbs.device import Device
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle, Resource
@@ -89,14 +89,14 @@ class ConnectRequest(Resource):
         data = self._mailbox.id._check_private_data(private_data, "reject")
         mailbox = self._take()
         try:
-            with contextlib.suppress(VerbsError):
+            with contextlib.suppress(ConnectionRejected, VerbsError):
                 mailbox.id.reject(data)
         finally:
             mailbox.close()
 
     @property
     def _abandoned(self) -> bool:
-        return bool(self._mailbox.events)
+        return self._mailbox.id._client_gave_up()
 
     def _check_unanswered(self) -> None:
         if self._handle.inherited:
@@ -131,8 +131,6 @@ class ConnectRequest(Resource):
         # Held in use, so that the id outlives a failed session and can still reject with data.
         with cm_id._handle as native:
             try:
-                if mailbox.events and (error := mailbox.events[0].error):
-                    raise error
                 session = Session(mailbox, pd, sizes)
                 session.private_data = self._private_data
                 made = prepare(session)

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from rdmapy._checks import instance
@@ -118,28 +118,22 @@ class Session:
         reply = yield from self.mailbox.next_event(deadline, late)
         self.private_data = reply.private_data
         if reply.type == CMEventType.CONNECT_RESPONSE:
-            with self._blaming_the_peer():
+            try:
                 cm_id.establish()
+            except VerbsError:
+                # If the server has given up meanwhile, its event says more than this bare EINVAL.
+                with contextlib.suppress(TimedOut):
+                    yield from self.mailbox.next_event(time.monotonic() + 0.2, "")
+                raise
 
     def accept(self, private_data: bytes) -> None:
         """The server's reply. `accepted` waits for the client to confirm it."""
-        with self._blaming_the_peer():
-            self.mailbox.id.accept(self.qp, private_data=private_data)
+        self.mailbox.id.accept(self.qp, private_data=private_data)
 
     def accepted(self, deadline: float) -> Exchange[None]:
         # A disconnect counts too: if the confirmation is lost, the client may send and leave.
         late = f"{self.name} did not confirm the connection in time"
         yield from self.mailbox.next_event(deadline, late)
-
-    @contextlib.contextmanager
-    def _blaming_the_peer(self) -> Iterator[None]:
-        """A step fails with a bare EINVAL once the peer has given up; its event says more."""
-        try:
-            yield
-        except VerbsError:
-            with contextlib.suppress(TimedOut):
-                run(self.mailbox.next_event(time.monotonic() + 0.2, ""))
-            raise
 
     def end(self, reason: str) -> None:
         """Stop the queue pair, tell the peer and wake the waiters. Safe anywhere, at any time."""

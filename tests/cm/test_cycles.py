@@ -1,0 +1,62 @@
+import contextlib
+import gc
+import os
+import sys
+import threading
+
+import pytest
+
+import rdmapy
+from tests.support.connections import WAIT, in_thread, unused_port
+from tests.support.resources import no_leaks
+
+pytestmark = pytest.mark.device
+
+
+def footprint():
+    gc.collect()
+    with open("/proc/self/maps") as maps, open("/proc/self/status") as status:
+        mappings = len(maps.readlines())
+        fields = dict(line.split(":") for line in status)
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": threading.active_count(),
+        "pinned": fields["VmPin"],
+    }, {"mappings": mappings, "blocks": sys.getallocatedblocks(), "kB": int(fields["VmRSS"][:-3])}
+
+
+def cycle(address, count):
+    """Of every four connects, one works, one is rejected, and two find no listener."""
+    nobody = unused_port(address)
+
+    def serve():
+        for _ in range(count // 4):
+            with listener.accept(recv_depth=1, timeout=WAIT) as connection:
+                connection.recv(timeout=WAIT)
+            listener.get_request(timeout=WAIT).reject(b"no")
+
+    with rdmapy.listen(address, 0) as listener, in_thread(serve) as serving:
+        for _ in range(count // 4):
+            with (
+                rdmapy.connect(*listener.address, recv_depth=1) as connection,
+                contextlib.suppress(rdmapy.Disconnected),  # it may overtake the acknowledgement
+            ):
+                connection.send(b"hello")
+            for port in (listener.address[1], nobody, nobody):
+                with pytest.raises(rdmapy.ConnectionRejected):
+                    rdmapy.connect(address, port, recv_depth=1)
+        serving.result()
+
+
+@pytest.mark.timeout(400)
+def test_a_thousand_connects_leave_nothing_behind(rdma_address):
+    cycle(rdma_address, 8)
+    exact, sizes = footprint()
+    with no_leaks():
+        cycle(rdma_address, 1000)
+    exact_after, sizes_after = footprint()
+    assert exact_after == exact
+    allowed = {"mappings": 20, "blocks": 500, "kB": 2000}  # all less than one a cycle leaked
+    assert {
+        k: sizes_after[k] - sizes[k] for k in allowed if sizes_after[k] - sizes[k] > allowed[k]
+    } == {}
