@@ -1,0 +1,114 @@
+"""`rdmapy ping`: its options. _ping_modes.py runs and prints what they ask for."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from rdmapy.cli._options import Seconds
+from rdmapy.cli.output import json_option
+
+# For each mode, the options that mean nothing in it.
+_UNUSED = {
+    "listen": ("count", "size", "interval", "timeout", "source", "sweep", "gsi"),
+    "gsi": ("size", "port", "sweep"),
+    "sweep": ("size",),
+    "all_pkeys": ("pkey",),
+}
+_RPING_ONLY = ("-a", "-S", "-C", "-V", "-P")
+_FROM_RPING = {"-C": "-c", "-S": "-s", "-p": "-p", "-I": "-I"}
+
+
+def _respell(arguments: list[str]) -> str | None:
+    """Our command for one that was written for rping, whose -s and -c take no value."""
+    import getopt
+
+    bare_role = arguments in (["-s"], ["-c"])
+    if not bare_role and not any(word.startswith(_RPING_ONLY) for word in arguments):
+        return None
+    try:
+        given = dict(getopt.gnu_getopt(arguments, "sca:p:I:S:C:VvdPq", ["json"])[0])
+    except getopt.GetoptError:
+        return None
+    words = ["--listen"] if "-s" in given else []
+    words += [given["-a"]] if "-a" in given else [] if words else ["HOST"]
+    for theirs, ours in _FROM_RPING.items():
+        if theirs in given and ("-s" not in given or theirs == "-p"):
+            words += [ours, given[theirs]]
+    return shlex.join(["rdmapy", "ping", *words])
+
+
+class _PingCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing and (ours := _respell(args)):
+            raise click.UsageError(f"those are rping's options. Here it is spelt: {ours}")
+        return super().parse_args(ctx, args)
+
+
+def _parse_pkey(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        if 0 < (pkey := int(text, 0)) <= 0xFFFF:
+            return pkey
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text!r} is not a P_Key such as 0x8001")
+
+
+def _check_combination(ctx: click.Context) -> None:
+    flags = {option.name: option.opts[0] for option in ctx.command.params}
+    given = {n for n in ctx.params if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
+    for mode, unused in _UNUSED.items():
+        if mode in given and (clash := next((name for name in unused if name in given), None)):
+            raise click.UsageError(f"{flags[clash]} does not go with {flags[mode]}")
+    for name in ("pkey", "all_pkeys"):
+        if name in given and "gsi" not in given:
+            raise click.UsageError(f"{flags[name]} needs --gsi")
+
+
+@click.command("ping", cls=_PingCommand)
+@click.argument("host", required=False)
+@click.option("--listen", is_flag=True, help="Serve clients until stopped, on HOST or everywhere.")
+@click.option("-c", "--count", type=click.IntRange(1), metavar="N", help="Stop after N pings.")
+@click.option(
+    "-s", "--size", type=click.IntRange(23, 65535), default=64, metavar="BYTES",
+    help="The payload of a ping.", show_default=True,
+)  # fmt: skip
+@click.option("-i", "--interval", type=Seconds(zero=True), help="Time between pings.  [default: 1]")
+@click.option(
+    "-W", "--timeout", type=Seconds(),
+    help="Time to wait for the connection, and for each reply.  [default: 10; 1 with --gsi]",
+)  # fmt: skip
+@click.option("-I", "--source", metavar="ADDRESS", help="The local address to send from.")
+@click.option(
+    "-p", "--port", type=click.IntRange(0, 65535), metavar="PORT",
+    help="The server's port.  [default: 7174]",
+)  # fmt: skip
+@click.option("-q", "--quiet", is_flag=True, help="Leave out the line for each ping or client.")
+@click.option("--sweep", is_flag=True, help="Step through sizes, to find an MTU mismatch.")
+@click.option("--gsi", is_flag=True, help="Ping HOST's kernel, which needs no server there.")
+@click.option("--pkey", metavar="PKEY", callback=_parse_pkey, help="With --gsi: the partition.")
+@click.option("--all-pkeys", is_flag=True, help="With --gsi: a row for each partition.")
+@json_option
+@click.pass_context
+def command(ctx: click.Context, /, **options: Any) -> None:
+    """Check that RDMA reaches HOST, and time it.
+
+    The server is `rdmapy ping --listen` or `rping -s`. With no HOST, this host pings itself five
+    times.
+
+    \b
+    Examples:
+      rdmapy ping --listen            on the server
+      rdmapy ping -c 5 192.0.2.7      on the client
+      rdmapy ping --sweep 192.0.2.7   if small messages work and large ones hang
+      rdmapy ping --gsi 192.0.2.7     with no server
+    """
+    _check_combination(ctx)
+    from rdmapy.cli._ping_modes import Options, run
+
+    run(Options(**options))

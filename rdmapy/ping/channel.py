@@ -1,0 +1,83 @@
+"""What both ends of a ping need of their connection."""
+
+from __future__ import annotations
+
+import mmap
+import time
+
+from rdmapy._waiting import Exchange
+from rdmapy.cm.session import QueueSizes, Session
+from rdmapy.errors import ProtocolError
+from rdmapy.ping.protocol import MESSAGE_SIZE
+from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.enums import Access, SendFlags
+from rdmapy.verbs.remote import RemoteBuffer
+from rdmapy.verbs.requests import Encoded, encode_send
+from rdmapy.verbs.tracker import CLAIMED
+from rdmapy.verbs.work import Work
+
+QUEUE_SIZES = QueueSizes(max_send_wr=32, max_recv_wr=1, max_send_sge=1)
+# More than a message, so that a longer one can be named instead of failing the queue pair.
+_INBOX_SIZE = 1024
+_NOWHERE = RemoteBuffer(0, 0, 0)
+
+
+class Channel:
+    """The two sides take turns, so one receive is enough, and one page holds all messages."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._memory, self._page = self.allocate(_INBOX_SIZE + 2 * MESSAGE_SIZE, Access.NONE)
+        session.on_close(self._page.close)
+        self._inbox = self._page[:_INBOX_SIZE]
+        self._receive = session.qp.post_recv(self._inbox)
+
+    def allocate(self, size: int, access: Access) -> tuple[mmap.mmap, Buffer]:
+        """Like `pd.allocate`, but with the mapping too, which searches and compares quickly."""
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return memory, self.session.pd.register(memory, access)
+
+    def message(self, slot: int, data: bytes, flags: SendFlags = SendFlags.UNSIGNALED) -> Encoded:
+        """A send of `data` for `post`, good until `slot` (0 or 1) is filled with something else."""
+        start = _INBOX_SIZE + slot * MESSAGE_SIZE
+        self._memory[start : start + MESSAGE_SIZE] = data
+        local = self._page[start : start + MESSAGE_SIZE]
+        return encode_send(self.session.pd, local, None, None, None, flags)
+
+    def post(self, request: Encoded) -> Work:
+        """A failure ends the session, so nobody has to wait for the result."""
+        return self.session.qp._send.post(*request, CLAIMED, None)
+
+    def knock(self) -> Work:
+        """An empty write, which needs no key: the peer's adapter answers, unseen by its program."""
+        work = self.session.qp.post_write(self._page[:0], _NOWHERE)
+        work._report = CLAIMED
+        return work
+
+    def finish(self, work: Work, deadline: float) -> Exchange[bool]:
+        """Wait for `work` to succeed. Returns False if the deadline comes first."""
+        session = self.session
+        while True:
+            ended = session.ended  # read first: what finished before the end is collected next
+            if work._claim():
+                return True
+            if work.status:
+                raise session.error(work)
+            if ended is not None:
+                raise session.error()
+            if time.monotonic() >= deadline:
+                return False
+            yield session.tracker, deadline
+
+    def receive(self, deadline: float) -> Exchange[bytes | None]:
+        """The peer's next message, or None if the deadline comes first."""
+        work = self._receive
+        if not (yield from self.finish(work, deadline)):
+            return None
+        if work.length != MESSAGE_SIZE:
+            raise ProtocolError(
+                f"it sent a message of {work.length} bytes, but those of a ping have {MESSAGE_SIZE}"
+            )
+        message = self._memory[:MESSAGE_SIZE]
+        self._receive = self.session.qp.post_recv(self._inbox)
+        return message

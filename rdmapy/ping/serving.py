@@ -1,0 +1,100 @@
+"""A listener that gives each client a thread, for the servers of `ping` and `bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rdmapy.cm.addresses import local_addresses
+from rdmapy.cm.listener import listen
+from rdmapy.cm.request import ConnectRequest
+from rdmapy.cm.session import Session
+from rdmapy.errors import ClosedError, RdmaError, RdmaUnavailable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_SECONDS_TO_STOP = 5
+
+
+class Server:
+    """Listens at once. `serve` answers in this thread, and `start` in another."""
+
+    # What one client can cause, by itself or by being one too many for this host.
+    CLIENT_ERRORS = (RdmaError, OSError, ValueError)
+    MOST_CLIENTS = 1024
+
+    def __init__(self, host: str | None, port: int) -> None:
+        self._listener = listen(host, port)
+        self.address = self._listener.address
+        self._threads: list[threading.Thread] = []
+        self._sessions: set[Session] = set()
+
+    def _serve(self, request: ConnectRequest) -> None:
+        raise NotImplementedError
+
+    @property
+    def closed(self) -> bool:
+        return self._listener.closed
+
+    def serve(self) -> None:
+        """Take clients until it is closed."""
+        with contextlib.suppress(ClosedError):
+            while True:
+                self._admit(self._listener.get_request())
+
+    def start(self) -> Self:
+        threading.Thread(target=self.serve, name="rdmapy-server", daemon=True).start()
+        return self
+
+    def _admit(self, request: ConnectRequest) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if len(self._threads) < self.MOST_CLIENTS:
+            thread = threading.Thread(target=self._serve_and_close, args=(request,), daemon=True)
+            with contextlib.suppress(RuntimeError):  # the host allows no more threads
+                thread.start()
+                self._threads.append(thread)
+                return
+        request.reject(b"too many clients")
+
+    def _serve_and_close(self, request: ConnectRequest) -> None:
+        with contextlib.closing(request):
+            self._serve(request)
+
+    @contextlib.contextmanager
+    def _holding(self, session: Session) -> Iterator[None]:
+        """Close `session` afterwards, and have `close` end it meanwhile."""
+        self._sessions.add(session)
+        try:
+            if self.closed:
+                session.end("the server was stopped")
+            yield
+        finally:
+            self._sessions.discard(session)
+            session.close()
+
+    def close(self) -> None:
+        """Stop listening, disconnect the clients and wait for their threads."""
+        self._listener.close()
+        for session in self._sessions.copy():
+            session.end("the server was stopped")
+        for thread in self._threads[:]:
+            thread.join(_SECONDS_TO_STOP)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def own_address() -> str:
+    """Where this host can test against itself."""
+    if addresses := local_addresses():
+        return addresses[0]
+    raise RdmaUnavailable(
+        "no address of this host is on an active RDMA port.\n"
+        "`rdmapy doctor` says why, and `rdmapy --lab ping` works without one."
+    )
