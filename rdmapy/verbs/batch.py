@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import integer
 from rdmapy._native import address_of, ffi, lib
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import CompletionStatus, Opcode, SendFlags
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from rdmapy.verbs.posting import Posting
 
+_UNSIGNALED = int(SendFlags.UNSIGNALED)
+
 
 class Batch(Work):
     """A chain of requests that is posted with one call and finishes as one piece of work.
@@ -29,23 +31,27 @@ class Batch(Work):
     post a batch counts as finished.
     """
 
-    __slots__ = ("_arrays", "_native", "_qp", "_requests")
+    __slots__ = ("_arrays", "_given", "_native", "_qp", "_requests")
 
     def __init__(
         self, qp: Posting, requests: Iterable[Send | Write | Read], context: object
     ) -> None:
         queue = qp._send
         self._qp = qp
-        self._requests = []
-        for request in requests:
-            if not isinstance(request, Send | Write | Read):
-                raise TypeError(f"a batch takes Send, Write and Read, not {type(request).__name__}")
-            if request.flags & SendFlags.UNSIGNALED:
-                raise ValueError("a batch signals its last request only, so leave out UNSIGNALED")
-            self._requests.append(request._encode(qp._pd))
         most = min(queue.native.depth, queue.tracker.capacity, lib.RP_MAX_BATCH)
-        limit = "max_send_wr, or the size of the completion queue"
-        integer("the number of requests", len(self._requests), 1, most, limit=limit)
+        self._given = list(itertools.islice(requests, most + 1))  # these own the address handles
+        if not 0 < len(self._given) <= most:
+            raise ValueError(
+                f"a batch takes from 1 to {most} requests (max_send_wr, or the size of the "
+                f"completion queue), but has {'more' if self._given else 'none'}"
+            )
+        self._requests = []
+        for request in self._given:
+            if not isinstance(request, (Send, Write, Read)):
+                raise TypeError(f"a batch takes Send, Write and Read, not {type(request).__name__}")
+            self._requests.append(request._encode(qp._pd))
+            if int(request.flags) & _UNSIGNALED:
+                raise ValueError("a batch signals its last request only, so leave out UNSIGNALED")
 
         self._hold = hold_of(h for request in self._requests for h in handles_in(request.hold))
         self._queue = queue

@@ -29,13 +29,14 @@ class CompletionQueue(Resource):
         self._size = size = integer("size", size, 1, device.limits.max_cq_size, limit=limit)
         targets, trackers, inbox = device._context.targets, device._trackers, device._inbox
         token = lib.rp_new_token()
-        # The tokens of the queue pairs that use it, which have to hear if it fails.
+        # The tokens of the queue pairs and shared queues that have to hear if it fails.
         users: set[int] = set()
         self._users = users
 
         def on_event(event: DeviceEvent) -> None:
             if event.type == DeviceEventType.CQ_ERROR:
-                for target in filter(None, map(targets.get, users.copy())):
+                # Newest first, so that queue pairs stop before their shared queue is flushed.
+                for target in filter(None, map(targets.get, sorted(users, reverse=True))):
                     target(event)
                 inbox.deliver(event)
 
@@ -51,15 +52,19 @@ class CompletionQueue(Resource):
 
         with device._handle as context:
             channel = created(lib.ibv_create_comp_channel(context), "create a completion channel")
+            cq = None
             try:
                 fd = channel.fd
                 os.set_blocking(fd, False)
                 cq = lib.ibv_create_cq(context, size, ffi.cast("void *", token), channel, 0)
                 created(cq, f"create a completion queue of {size} entries")
+                tracker = Tracker(cq, size, fd)
             except BaseException:
+                if cq:
+                    lib.ibv_destroy_cq(cq)
                 lib.ibv_destroy_comp_channel(channel)
                 raise
-            self._tracker = tracker = Tracker(cq, size, fd)
+            self._tracker = tracker
             targets[token] = on_event
             trackers.add(tracker)
             self._handle = tracker.handle = Handle(

@@ -25,6 +25,7 @@ from rdmapy.verbs.events import DeviceEvent, EventInbox
 from rdmapy.verbs.handle import Handle
 
 _log = logging.getLogger("rdmapy.verbs")
+_MELLANOX = (0x02C9, 0x15B3)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,9 @@ class Context:
             attributes = ffi.new("struct ibv_device_attr *")
             check(lib.ibv_query_device(context, attributes), f"query {name}")
             self.limits = _limits(attributes)
+            if attributes.vendor_id in _MELLANOX:
+                # Or the CPU copies small messages into their buffers, and crashes on GPU memory.
+                os.environ.setdefault("MLX5_SCATTER_TO_CQE", "0")
             self.port_count: int = attributes.phys_port_cnt
             self.guid = int.from_bytes(attributes.node_guid.to_bytes(8, sys.byteorder), "big")
             self.firmware: str = ffi.string(attributes.fw_ver).decode(errors="replace")

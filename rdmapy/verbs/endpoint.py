@@ -14,7 +14,9 @@ from rdmapy.verbs.remote import unpack_versioned
 
 _MAGIC, _VERSION = b"EP", 1
 _PACKED = struct.Struct(">2sBBIIIHHBB2xQQ")
-_WIDTHS = {"qp_number": 24, "psn": 24, "qkey": 32, "lid": 16, "read_depth": 8, "gid_type": 8}
+_WIDTHS = {
+    "qp_number": 24, "psn": 24, "qkey": 32, "lid": 16, "mtu": 16, "read_depth": 8, "gid_type": 8,
+}  # fmt: skip
 MTUS = (256, 512, 1024, 2048, 4096)
 
 
@@ -38,8 +40,9 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         for name, bits in _WIDTHS.items():
-            unsigned(name, getattr(self, name), bits)
+            object.__setattr__(self, name, unsigned(name, getattr(self, name), bits))
         instance("gid", self.gid, IPv6Address)
+        object.__setattr__(self, "gid_type", GidType(self.gid_type))
         object.__setattr__(self, "type", QPType(self.type))
         if self.mtu not in MTUS:
             raise ValueError(f"mtu must be one of {MTUS}, not {self.mtu}")

@@ -55,21 +55,27 @@ class Health:
         self.closed = False
         # Runs in whichever thread notices, perhaps more than once. It must not wait.
         self.on_failure: Callable[[], None] | None = None
+        # Finds out whether a failure has stopped the queue pair, and acts on that.
+        self.check_state: Callable[[], None] | None = None
 
     def record(self, work: Work, status: Status) -> None:
         if self.first_error is None and status != Status.FLUSHED:
             self.first_error = _real_error(work, status)
-        if self.on_failure is not None:
-            self.on_failure()
+        if check_state := self.check_state:
+            check_state()
+        if on_failure := self.on_failure:
+            on_failure()
 
     def stop(self, reason: str) -> None:
         self.reason = self.reason or reason
-        if self.on_failure is not None:
-            self.on_failure()
+        if on_failure := self.on_failure:
+            on_failure()
 
     def collect(self) -> None:
         for tracker in self.trackers:
             tracker.collect()
+            if tracker._eventful:  # another thread has collected, and not yet recorded failures
+                tracker._follow_up()
 
 
 class _FlushedByClose(CompletionError, ClosedError):
@@ -90,7 +96,7 @@ def describe(work: Work) -> str:
 def _real_error(work: Work, status: Status) -> CompletionError:
     assert work._details is not None
     place, vendor_error = work._details.place, work._details.vendor_error
-    words = describe(work) + (f" (request {place} of its batch)" if place else "")
+    words = describe(work) + (f" (request {place} of its batch)" if work._batch else "")
     vendor = f", vendor error {vendor_error:#x}" if vendor_error else ""
     cause = _CAUSES.get(status, "")
     message = f"{words} failed: status {status} ({status.text}){vendor}.\n{cause}".rstrip()
@@ -107,7 +113,7 @@ def completion_error(work: Work) -> CompletionError:
 def _flush_error(work: Work) -> CompletionError:
     health = work._queue.health
     health.collect()  # the real error may wait in the queue pair's other completion queue
-    first = health.first_error
+    first = health.first_error if health.qp_number else None  # a shared queue outlives failures
     flushed = f"{describe(work)} was flushed (status 5)"
     if first is not None:
         message = f"{first} After that, {flushed}."

@@ -67,7 +67,8 @@ class Path:
         for name, bits in _WIDTHS.items():
             unsigned(name, getattr(self, name), bits)
         for name in ("port", "source_gid_index"):
-            unsigned(name, getattr(self, name) or 0, 8)
+            if (number := getattr(self, name)) is not None:
+                unsigned(name, number, 8)
 
     def __str__(self) -> str:
         return f"GID {format_gid(as_gid('gid', self.gid))}" if self.gid else f"LID {self.lid}"

@@ -71,7 +71,15 @@ def query_attributes(context: Pointer, number: int) -> Pointer:
 
 
 def query_gids(context: Pointer, number: int) -> tuple[Gid, ...]:
-    """The entries that are in use."""
+    """The entries that are in use. On InfiniBand the others hold the subnet prefix alone."""
+    return tuple(
+        gid
+        for gid in _read_gids(context, number)
+        if gid.type != GidType.INFINIBAND or gid.index == 0 or any(gid.address.packed[8:])
+    )
+
+
+def _read_gids(context: Pointer, number: int) -> tuple[Gid, ...]:
     for size in (32, _MOST_GIDS_IN_ONE_CALL):
         table = ffi.new("struct ibv_gid_entry[]", size)
         count = lib.ibv_query_gid_table(context, table, size, 0)

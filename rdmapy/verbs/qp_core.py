@@ -30,6 +30,7 @@ _UC = (*_UD, Opcode.WRITE, requests.WRITE_WITH_IMMEDIATE, Opcode.BIND, Opcode.IN
 _RC = (*_UC, Opcode.READ, requests.SEND_WITH_INVALIDATE)
 _OPCODES = {QPType.UD: _UD, QPType.UC: _UC, QPType.RC: _RC}
 _ATOMICS = (Opcode.FETCH_ADD, Opcode.COMPARE_SWAP)
+_FETCHES = sum(1 << opcode for opcode in (Opcode.READ, *_ATOMICS))
 
 _QP_FAILURES = {
     DeviceEventType.QP_FATAL: "the device stopped the queue pair",
@@ -73,6 +74,8 @@ class QPCore:
         limits = self._context.limits
         opcodes = _OPCODES[kind] + (_ATOMICS if kind == QPType.RC and limits.has_atomics else ())
         self._opcodes = sum(1 << opcode for opcode in opcodes)
+        self._can_read = True
+        self._halted = False
         parents = (pd._handle, send_cq._handle, recv_cq._handle, *([srq._handle] if srq else []))
         with contextlib.ExitStack() as stack:
             domain, send, recv, *shared = map(stack.enter_context, parents)
@@ -135,8 +138,10 @@ class QPCore:
         send.max_read_buffers = min(capacity.max_send_sge, self._context.limits.max_read_sge)
         if self.kind == QPType.RC:
             send.fails_with, recv.fails_with = recv, send
-        elif self.kind == QPType.UD:
-            receives = self._shared or self.recv
+        health.check_state = self._check_state
+        receives = self._shared or self.recv
+        receives.datagram_qps.discard(self.number)  # numbers are reused
+        if self.kind == QPType.UD:
             send.is_datagram = receives.native.is_datagram = True
             receives.datagram_qps.add(self.number)
 
@@ -158,41 +163,60 @@ class QPCore:
                 self.health.collect()
             if result := lib.ibv_modify_qp(qp, attributes, mask):
                 code = error_number(result)
-                self.send.native.opcodes, self.recv.native.opcodes = allowed
+                if state == QPState.RESET:
+                    self.send.native.opcodes, self.recv.native.opcodes = allowed
                 before, context = QPState(self.query().qp_state), self._context.handle.pointer
                 raise transition_error(
                     code, self.name, self.kind, before, attributes, mask, context
                 )
+            if mask & lib.IBV_QP_MAX_QP_RD_ATOMIC:
+                self._can_read = attributes.max_rd_atomic > 0
             if state is not None:
                 self._entered(state)
 
     def _entered(self, state: int) -> None:
         send, recv, health = self.send.native, self.recv.native, self.health
         if state == QPState.ERROR:
-            self._mark_failed("the queue pair was moved to the error state")
+            self._mark_failed()
+            health.stop("the queue pair was moved to the error state")
         elif state == QPState.RESET:
             health.stop("the queue pair was reset")
             self._flush()
-            send.failed = recv.failed = False
+            send.failed = recv.failed = self._halted = False
         elif state == QPState.INIT:
             health.first_error, health.reason = None, ""
             recv.opcodes = 1
         elif state == QPState.RTS:
-            send.opcodes = self._opcodes
+            # With a read depth of 0, a read would hold up the queue for ever.
+            send.opcodes = self._opcodes if self._can_read else self._opcodes & ~_FETCHES
 
-    def _mark_failed(self, reason: str) -> None:
+    def _check_state(self, reason: str = "") -> None:
+        """Asks the device, as an event may be older than a reset, and UC and UD survive errors."""
+        if self._halted:
+            self.health.reason = self.health.reason or reason
+            return
+        with contextlib.suppress(ClosedError, VerbsError):
+            if self.query().qp_state == QPState.ERROR:
+                # Once more, because Soft-RoCE keeps the receives that came after the failure.
+                self.fail(reason)
+
+    def _mark_failed(self) -> None:
         send, recv = self.send.native, self.recv.native
         send.failed = recv.failed = True
         send.opcodes, recv.opcodes = self._opcodes, 1
-        self.health.stop(reason)
 
     def fail(self, reason: str) -> None:
         """Move to the error state, so that the device flushes what is in flight. Never raises."""
         self.health.reason = self.health.reason or reason
+        with contextlib.suppress(ClosedError), self.handle:
+            self._mark_failed()  # first, so that no post reaches the device after its flush
+            self._halt()
+            self.health.stop(reason)
+
+    def _halt(self) -> None:
+        self._halted = True
         attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.ERROR})
-        with contextlib.suppress(ClosedError), self.handle as qp:
-            lib.ibv_modify_qp(qp, attributes, lib.IBV_QP_STATE)
-            self._mark_failed(reason)
+        lib.ibv_modify_qp(self._qp, attributes, lib.IBV_QP_STATE)
 
     def _flush(self) -> None:
         for queue in self._queues:
@@ -204,7 +228,7 @@ class QPCore:
             self._flush()
             return
         if event.type in _QP_FAILURES:
-            self._mark_failed(_QP_FAILURES[event.type])
+            self._check_state(_QP_FAILURES[event.type])
         self._inbox.deliver(event)
 
     def _destroy(self) -> int:
@@ -213,11 +237,15 @@ class QPCore:
             users.discard(self._token)
         for gid, lid in self.groups:
             lib.ibv_detach_mcast(self._qp, ffi.new("union ibv_gid *", {"raw": gid}), lid)
+        if self._shared is not None:
+            self._halt()  # a shared receive that it has taken would otherwise never finish
         for queue in self._queues:
             queue.detach()
         result: int = lib.ibv_destroy_qp(self._qp)
+        if result:
+            self._halt()  # its buffers are about to be let go
         self.health.closed = True
         self.health.stop("the queue pair was closed")
-        self.health.on_failure = None
+        self.health.on_failure = self.health.check_state = None
         self._flush()
         return result

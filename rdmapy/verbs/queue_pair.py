@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import os
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._checks import instance, integer, unsigned
 from rdmapy._native import check, ffi, lib
+from rdmapy.errors import AddressError
 from rdmapy.verbs import transitions
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.completion_queue import CompletionQueue
@@ -18,7 +20,6 @@ from rdmapy.verbs.path import Path, as_gid, choose_gid, path_from_native
 from rdmapy.verbs.port import link_layer_of, mtu_bytes, query_attributes, query_gids
 from rdmapy.verbs.posting import Posting
 from rdmapy.verbs.qp_core import QPCapacity, QPCore
-from rdmapy.verbs.requests import Local
 from rdmapy.verbs.shared_queue import SharedReceiveQueue, own_cq
 from rdmapy.verbs.transitions import QPAttributes
 from rdmapy.verbs.work import GRH_SIZE, Work
@@ -61,7 +62,7 @@ class QueuePair(Posting):
                 raise ValueError("with srq, receives finish in its CQ, so leave out recv_cq")
             recv_cq = srq._cq
         self._pd, self._srq = pd, srq
-        self._cqs = own_cq("cq", cq, pd), own_cq("recv_cq", recv_cq or cq, pd)
+        self._cqs = own_cq("cq", cq, pd), own_cq("recv_cq", cq if recv_cq is None else recv_cq, pd)
         self._port = device._choose_port(port)
         self._source = None if source is None else as_gid("source", source)
         self._qkey = unsigned("qkey", qkey, 32)
@@ -77,8 +78,6 @@ class QueuePair(Posting):
         )
         self._core = core = QPCore(pd, kind, *self._cqs, srq, wanted)
         self._handle, self._send, self._recv = core.handle, core.send, core.recv
-        if srq is not None:
-            self.post_recv = _refuse_receive  # type: ignore[method-assign]
         try:
             self._initialize(pkey_index)
         except BaseException:
@@ -202,10 +201,10 @@ class QueuePair(Posting):
         sending = {"sq_psn": own.psn}
         if self.type == QPType.RC:
             receiving.update(max_dest_rd_atomic=own.read_depth, min_rnr_timer=SHORT_RNR_TIMER)
+            depth = min(peer.read_depth, self._pd._device.limits.max_initiator_read_depth)
             sending.update(
-                max_rd_atomic=min(
-                    peer.read_depth, self._pd._device.limits.max_initiator_read_depth
-                ),
+                # Adapters store a power of two, and some round up, beyond what the peer serves.
+                max_rd_atomic=1 << depth.bit_length() >> 1,
                 ack_timeout=unsigned("ack_timeout", ack_timeout, 5),
                 retry_count=unsigned("retry_count", retry_count, 3),
                 rnr_retry=unsigned("rnr_retry", rnr_retry, 3),
@@ -226,6 +225,7 @@ class QueuePair(Posting):
         with self._handle, self._pd._device._handle as context:
             self._core.modify(*transitions.to_native(attributes, context, self._port))
         self._qkey = attributes.get("qkey", self._qkey)
+        self._psn = attributes.get("sq_psn", self._psn)
         if "port" in attributes:
             self._use_port(attributes["port"])
 
@@ -265,6 +265,7 @@ class QueuePair(Posting):
 
     def reply_path(self, received: Work) -> Path:
         """The way back to the sender of a datagram. Its buffer must not have been reused yet."""
+        self._handle.check_open()
         details = instance("received", received, Work)._details
         if received.source_qp is None or details is None:
             raise ValueError("only a datagram that was received has a sender")
@@ -278,9 +279,10 @@ class QueuePair(Posting):
         path = ffi.new("struct ibv_ah_attr *")
         with self._handle, self._pd._device._handle as context:
             result = lib.ibv_init_ah_from_wc(context, self._port, completion, grh, path)
-        check(result, "find the way back to the sender of a datagram")
+        if result:  # errno is not set
+            raise AddressError(
+                "cannot find the way back to the sender of a datagram: its first 40 bytes have "
+                "been overwritten, or it was sent to a GID that the port does not have",
+                errno=errno.EADDRNOTAVAIL,
+            )
         return path_from_native(path)
-
-
-def _refuse_receive(local: Local, *, context: object = None) -> Work:
-    raise ValueError("this queue pair takes its receives from a shared queue; post them there")

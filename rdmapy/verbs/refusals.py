@@ -40,6 +40,8 @@ def refusal_error(refusal: int, work: Work) -> Exception:
     for handle in (work._queue.handle, *handles_in(work._hold)):
         if handle.closed:
             return handle.closed_error()
+    if not work._queue.native.depth:
+        return ValueError("this queue pair takes its receives from a shared queue; post them there")
     action = f"post {describe(work)}"
     if refusal > 0:
         return VerbsError.from_errno(refusal, action)
@@ -70,7 +72,10 @@ def _explain(refusal: _Refusal, work: Work) -> str:
         case _Refusal.BAD_OPCODE if not queue.opcodes:
             return "the queue pair is not ready for it. Connect it first."
         case _Refusal.BAD_OPCODE:
-            return "this type of queue pair, or this device, does not have that operation"
+            return (
+                "this type of queue pair, or this device, does not have that operation. Reads and "
+                "atomics need RC, with a read depth (max_rd_atomic) of 1 or more."
+            )
         case _Refusal.TOO_MANY_BUFFERS:
             most = queue.max_read_buffers if opcode is Opcode.READ else queue.max_buffers
             return f"it has more buffers than the {most} that this queue takes (max_{side}_sge)"

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from rdmapy._checks import instance, unsigned
+from rdmapy._checks import instance, integer, unsigned
 from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Opcode, SendFlags
@@ -23,6 +23,7 @@ WRITE_WITH_IMMEDIATE, SEND_WITH_IMMEDIATE, SEND_WITH_INVALIDATE = 1, 3, 9
 NO_REMOTE = bytes(20)
 pack_header = struct.Struct("=BBHIQQQ").pack
 _ATOMIC_SIZE = 8
+_INLINE = int(SendFlags.INLINE)
 
 
 class Encoded(NamedTuple):
@@ -36,7 +37,7 @@ class Encoded(NamedTuple):
 
 
 def buffers_of(local: Local) -> tuple[Buffer, ...]:
-    parts = tuple(local) if isinstance(local, list | tuple) else (local,)
+    parts = tuple(local) if isinstance(local, (list, tuple)) else (local,)
     for part in parts:
         if not isinstance(part, Buffer):
             raise TypeError(
@@ -45,6 +46,16 @@ def buffers_of(local: Local) -> tuple[Buffer, ...]:
             )
     unsigned("the number of buffers", len(parts), 16)
     return parts
+
+
+def _check_inline(opcode: Opcode, parts: tuple[Buffer, ...]) -> None:
+    if opcode not in (Opcode.SEND, Opcode.WRITE):
+        raise ValueError("only a send or a write can be inline")
+    for part in parts:
+        # The CPU copies inline data, and it may have no mapping of such memory.
+        if part._region.memory is None:
+            part._handle.check_open()
+            raise ValueError("a bare address or a dma-buf cannot be sent inline")
 
 
 def encode(
@@ -60,8 +71,8 @@ def encode(
 ) -> Encoded:
     parts = buffers_of(local)
     flags = unsigned("flags", flags, 4)
-    if flags & 8 and opcode not in (Opcode.SEND, Opcode.WRITE):
-        raise ValueError("only a send or a write can be inline")
+    if flags & _INLINE:
+        _check_inline(opcode, parts)
     header = pack_header(variant or opcode, flags, len(parts), immediate, *operands)
     request = header + (NO_REMOTE if remote is None else remote._remote)
     handles = [] if also_holds is None else [also_holds]
@@ -118,7 +129,7 @@ def encode_read(local: Local, remote: RemoteBuffer, flags: int) -> Encoded:
 
 def encode_fetch_add(local: Buffer, remote: RemoteBuffer, add: int, flags: int) -> Encoded:
     # A negative number wraps, which subtracts.
-    add = unsigned("add", add + (1 << 64) if isinstance(add, int) and add < 0 else add, 64)
+    add = integer("add", add, -(1 << 63), (1 << 64) - 1) % (1 << 64)
     return _encode_atomic(Opcode.FETCH_ADD, local, remote, flags, (add, 0, 0))
 
 

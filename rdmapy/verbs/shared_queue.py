@@ -41,6 +41,7 @@ class SharedReceiveQueue(Receiving):
         self._depth = depth = integer("max_recv_wr", depth, 1, limits.max_srq_wr, limit=limit)
         sges = min(integer("max_recv_sge", sges, 1, 1 << 16), limits.max_srq_sge)
         token, targets, inbox = lib.rp_new_token(), device._context.targets, device._inbox
+        cq_users = cq._users
         attributes = ffi.new("struct ibv_srq_init_attr *")
         attributes.srq_context = ffi.cast("void *", token)
         attributes.attr.max_wr, attributes.attr.max_sge = depth, sges
@@ -54,11 +55,12 @@ class SharedReceiveQueue(Receiving):
                 health.stop(f"the device reported: {event.type.text}")
                 queue.native.failed = True
                 queue.flush()
-            if event.type != DeviceEventType.DEVICE_FATAL:
+            if event.type not in (DeviceEventType.DEVICE_FATAL, DeviceEventType.CQ_ERROR):
                 inbox.deliver(event)
 
         def destroy() -> int:
             targets.pop(token, None)
+            cq_users.discard(token)
             queue.detach()
             result: int = lib.ibv_destroy_srq(srq)
             health.closed = True
@@ -70,6 +72,7 @@ class SharedReceiveQueue(Receiving):
             queue.native.srq = srq = created(lib.ibv_create_srq(domain, attributes), action)
             queue.native.opcodes = 1
             targets[token] = on_event
+            cq_users.add(token)
             self._handle = queue.handle = Handle(
                 "shared receive queue", srq, destroy, (pd._handle, cq._handle), Rank.SHARED_QUEUE
             )

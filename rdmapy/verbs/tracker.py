@@ -45,7 +45,10 @@ class Tracker(TrackerBase, Signal):
         eventful = self._eventful
         try:
             while eventful:
-                work: Work = eventful.pop(0)
+                try:
+                    work: Work = eventful.pop(0)
+                except IndexError:  # another thread took it
+                    break
                 try:
                     self._react(work)
                 finally:
@@ -67,6 +70,12 @@ class Tracker(TrackerBase, Signal):
     def sleep(self, wake_fd: int, milliseconds: int) -> None:
         with self.handle:
             lib.rp_cq_sleep(self.native, wake_fd, milliseconds)
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """After taking the channel's one event, which the other sleepers may have been due."""
+        if len(self.sleepers) > 1 and self.arm():
+            self.collect()
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
@@ -78,6 +87,7 @@ class Tracker(TrackerBase, Signal):
 
     def on_readable(self) -> None:
         lib.rp_cq_take_event(self.native)
+        self._hand_over()
 
 
 class Trackers(set[Tracker]):

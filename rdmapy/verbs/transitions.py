@@ -114,6 +114,7 @@ def to_native(attributes: Mapping[str, Any], context: Pointer, port: int) -> tup
         attribute = _ATTRIBUTES[name]
         mask |= getattr(lib, attribute.mask)
         if name == "path":
+            port = unsigned("port", attributes.get("port", port), 8)
             path = path_to_native(instance(name, value, Path), context, port)
             native.ah_attr = path[0]
         elif name == "path_mtu":
