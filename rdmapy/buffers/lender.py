@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from rdmapy._checks import instance
 from rdmapy.verbs import registration
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle, Resource
-from rdmapy.verbs.shelf import Shelf
-
-if TYPE_CHECKING:
-    from rdmapy.verbs.shelf import ShelfEntry
+from rdmapy.verbs.shelf import Shelf, ShelfEntry
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +39,7 @@ class Lender(Resource):
     def __init__(self, pd: ProtectionDomain, name: str) -> None:
         self._pd = instance("pd", pd, ProtectionDomain)
         self._collect = pd._device._trackers.collect
-        self._shelf = shelf = Shelf(f"buffer from a {name}")
+        self._shelf = shelf = Shelf(f"buffer of the {name}")
 
         def destroy() -> None:
             registration.caches.pop(shelf, None)

@@ -71,7 +71,7 @@ class Grant(Handle):
             self.users -= 1
 
     def look_for_invalidation(self) -> bool:
-        if not self.invalidated and self._window is not None and self._key_lives:
+        if self._key_lives and self._window and not self.invalidated and not self.inherited:
             self._slots.receives.collect()
         return self.invalidated
 

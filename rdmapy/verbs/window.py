@@ -78,14 +78,14 @@ class NativeWindow:
         return result
 
 
-class _Binding:
+class _Binding(Handle):
     """The time from a bind until its key is dead.
 
     It is a child of the queue pair and of the buffer, neither of which may go while the key works.
     Closing either of them closes the window, which is the one way to revoke a key at once.
     """
 
-    __slots__ = ("_listeners", "_live", "_window", "handle", "invalidating", "remote", "revoked")
+    __slots__ = ("_listeners", "_live", "_window", "invalidating", "remote", "revoked")
 
     def __init__(
         self, window: MemoryWindow, qp: Posting, local: Buffer, remote: RemoteBuffer
@@ -94,22 +94,30 @@ class _Binding:
         self._live = window._live
         self._listeners = qp._recv.tracker.on_invalidated
         self.remote = remote
-        self.revoked = True  # until the handle exists: failing to make it must spare the window
+        self.revoked = True  # for now: if a parent is closed, the window must be spared
         self.invalidating = False
-        self.handle = Handle("binding", None, self._end, (qp._handle, local._handle), Rank.WINDOW)
+        super().__init__("binding", None, self._end, (qp._handle, local._handle), Rank.WINDOW)
+        self.users += 1  # the key, which another thread may be in the middle of revoking
         self.revoked = False
         self._live[self] = None
         self._listeners[remote.rkey] = self.mark_revoked
+        if self.closed:  # by another thread, just now
+            self.close()
 
     def mark_revoked(self) -> None:
-        self.revoked = True
-        self.handle.close()
+        was_revoked, self.revoked = self.revoked, True
+        if not was_revoked:
+            self.users -= 1
+            self.close()
+
+    def close(self) -> None:
+        if not self.revoked:
+            self._window.close()
+        super().close()
 
     def _end(self) -> None:
         self._live.pop(self, None)
         self._listeners.pop(self.remote.rkey, None)
-        if not self.revoked:
-            self._window.close()
 
 
 class MemoryWindow(Resource):
@@ -163,7 +171,7 @@ class MemoryWindow(Resource):
             qp._recv.tracker.collect()  # the peer's invalidation may be waiting there
         with self._handle, local._handle, qp._handle:
             previous = self._binding
-            if previous and not previous.revoked and qp._handle not in previous.handle.parents:
+            if previous and not previous.revoked and qp._handle not in previous.parents:
                 raise ValueError("the memory window is still bound through another queue pair")
             if self.bound:
                 raise ValueError("the memory window is still bound; invalidate it first")
@@ -182,7 +190,7 @@ class MemoryWindow(Resource):
             binding, local = self._binding, self._local
             if binding is None or local is None or binding.revoked:
                 raise ValueError("the memory window is not bound, so it cannot be invalidated")
-            if qp._handle not in binding.handle.parents:
+            if qp._handle not in binding.parents:
                 raise ValueError("the memory window was bound through another queue pair")
             again, binding.invalidating = binding.invalidating, True
             if again:

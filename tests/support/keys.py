@@ -1,0 +1,40 @@
+"""What a key really opens, as the peer finds out. `rig.b` owns the memory and `rig.a` the key."""
+
+import pytest
+
+from rdmapy import CompletionError, CompletionStatus
+from tests.support.verbs import SOON
+
+
+def read(rig, remote):
+    with rig.pd.allocate(len(remote)) as local:
+        return rig.a.post_read(local, remote).wait(timeout=SOON).data
+
+
+def write(rig, remote, data):
+    with rig.pd.register(data) as local:
+        rig.a.post_write(local, remote).wait(timeout=SOON)
+
+
+def assert_refused(attempt, *arguments):
+    """This is the last use of the pair, which a refusal stops."""
+    with pytest.raises(CompletionError) as caught:
+        attempt(*arguments)
+    assert caught.value.status == CompletionStatus.REMOTE_ACCESS_ERROR
+
+
+def invalidate_from_peer(rig, rkey):
+    """Returns the receive, which has completed on the device but has not been waited for."""
+    message = rig.buffer(2)
+    receive = rig.b.post_recv(message[:1])
+    rig.a.post_send(message[1:], invalidate=rkey).wait(timeout=SOON)
+    return receive
+
+
+def is_resizable(data):
+    try:
+        data.append(0)
+    except BufferError:
+        return False
+    data.pop()
+    return True
