@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
-from rdmapy._host import explain_missing_extension
+from rdmapy._host import explain_locked_memory, explain_missing_extension
 from rdmapy.errors import RdmaUnavailable, VerbsError
 
 Pointer: TypeAlias = Any
@@ -49,7 +49,10 @@ def check(result: int, action: str) -> None:
 def created(pointer: Pointer, action: str) -> Pointer:
     """Raise VerbsError if `pointer` is NULL."""
     if not pointer:
-        raise VerbsError.from_errno(error_number(-1), action)
+        code = error_number(-1)
+        # An adapter's queues are pinned, and count towards the limit as regions do.
+        advice = explain_locked_memory() if code == errno.ENOMEM else ""
+        raise VerbsError.from_errno(code, action, advice)
     return pointer
 
 

@@ -230,6 +230,15 @@ static void rp_flush(struct rp_queue *queue)
 		rp_finish_flushed(queue->cq, queue->oldest);
 }
 
+/* For work that was posted after a failure, which may still wait in the CQ and must come first. */
+__attribute__((cold, noinline)) static void rp_finish_late(struct rp_slot *slot)
+{
+	struct rp_cq *cq = slot->queue->cq;
+
+	drain(cq);
+	rp_finish_flushed(cq, slot);
+}
+
 /* Finishes in software what the device still had. It must have stopped working on the queue. */
 static void rp_queue_flush(struct rp_queue *queue)
 {

@@ -122,7 +122,7 @@ static inline void rp_free_slot(struct rp_cq *cq, struct rp_slot *slot)
 	cq->free = slot;
 }
 
-static void rp_finish_flushed(struct rp_cq *cq, struct rp_slot *slot);
+static void rp_finish_late(struct rp_slot *slot);
 static void rp_flush(struct rp_queue *queue);
 
 #endif

@@ -177,7 +177,7 @@ static inline bool flushed_at_once(struct rp_slot *slot)
 {
 	if (!slot->queue->failed)
 		return false;
-	rp_finish_flushed(slot->queue->cq, slot);
+	rp_finish_late(slot);
 	return true;
 }
 

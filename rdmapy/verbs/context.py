@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from rdmapy import _service
-from rdmapy._host import explain_no_device, explain_open_failure
+from rdmapy._host import explain_open_failure, explain_unknown_device
 from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.errors import ClosedError, RdmaUnavailable
 from rdmapy.verbs.enums import DeviceEventType
@@ -172,14 +172,15 @@ def device_name(device: Pointer) -> str:
     return os.fsdecode(ffi.string(lib.ibv_get_device_name(device)))
 
 
+def kernel_copies_on_fork() -> bool:
+    return bool(lib.ibv_is_fork_initialized() == lib.IBV_FORK_UNNEEDED)
+
+
 def join_context(name: str) -> Context:
     """The context of the device `name`. Call its `leave` when done."""
     with native_devices() as devices:
-        if not devices:
-            raise RdmaUnavailable(explain_no_device())
         if name not in devices:
-            present = ", ".join(sorted(devices))
-            raise RdmaUnavailable(f"there is no RDMA device {name!r}. This host has: {present}.")
+            raise RdmaUnavailable(explain_unknown_device(name, devices))
         # The kernel's index tells a device from an earlier one of the same name.
         key = (name, lib.ibv_get_device_index(devices[name]))
         context = _contexts.get(key)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from rdmapy._checks import instance, integer
-from rdmapy._host import explain_no_device
+from rdmapy._host import explain_no_active_port, explain_no_device
 from rdmapy._waiting import Exchange, deadline_after, run, until
 from rdmapy.errors import RdmaUnavailable, TimedOut
 from rdmapy.verbs.completion_queue import CompletionQueue
@@ -134,7 +134,4 @@ def open_device(name: str | None = None) -> Device:
         device.close()
     if not names:
         raise RdmaUnavailable(explain_no_device())
-    raise problem or RdmaUnavailable(
-        f"no port of {', '.join(names)} is active. Check the cable, that the network interface is "
-        "up, and on InfiniBand that a subnet manager runs."
-    )
+    raise problem or RdmaUnavailable(explain_no_active_port(names))

@@ -10,6 +10,7 @@ import dataclasses
 import errno
 from typing import TYPE_CHECKING
 
+from rdmapy._host import explain_locked_memory
 from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.errors import ClosedError, VerbsError
 from rdmapy.verbs import requests
@@ -53,6 +54,14 @@ class QPCapacity:
     max_send_sge: int
     max_recv_sge: int
     max_inline_data: int
+
+
+def _explain_refusal(code: int, wanted: QPCapacity) -> str:
+    if code == errno.EOPNOTSUPP:
+        return "The device does not have this type of queue pair."
+    sizes = ", ".join(f"{name}={size}" for name, size in vars(wanted).items())
+    advice = f"Ask for less than {sizes}: a device cannot reach all of its limits at once."
+    return f"{advice} {explain_locked_memory()}" if code == errno.ENOMEM else advice
 
 
 class QPCore:
@@ -111,10 +120,7 @@ class QPCore:
             code = error_number(-1)
             if not inline or code not in (errno.EINVAL, errno.ENOMEM):
                 action = f"create a {self.kind.name} queue pair on {self._context.name}"
-                advice = (
-                    f"It was to have {wanted}; the device's limits are not all reached at once."
-                )
-                raise VerbsError.from_errno(code, action, advice)
+                raise VerbsError.from_errno(code, action, _explain_refusal(code, wanted))
             inline //= 2
 
     def _make_queues(
