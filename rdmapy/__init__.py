@@ -13,8 +13,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from rdmapy._reject_reason import RejectReason
     from rdmapy.buffers.cache import BufferCache
-    from rdmapy.buffers.fast import FastRegPool
-    from rdmapy.buffers.pool import BufferPool
+    from rdmapy.buffers.fast import FastRegPool, FastRegStats
+    from rdmapy.buffers.lender import CacheStats
+    from rdmapy.buffers.mapping import FastRegMapping
+    from rdmapy.buffers.pool import BufferPool, PoolStats
     from rdmapy.buffers.registration_cache import RegistrationCache
     from rdmapy.cm.addresses import local_addresses
     from rdmapy.cm.channel import CMChannel
@@ -87,6 +89,7 @@ __all__ = [
     "CMEvent",
     "CMEventType",
     "CMId",
+    "CacheStats",
     "ClosedError",
     "CompletionError",
     "CompletionQueue",
@@ -101,7 +104,9 @@ __all__ = [
     "DeviceLimits",
     "Disconnected",
     "Endpoint",
+    "FastRegMapping",
     "FastRegPool",
+    "FastRegStats",
     "FormatError",
     "Gid",
     "GidType",
@@ -111,6 +116,7 @@ __all__ = [
     "Opcode",
     "Path",
     "PoolExhausted",
+    "PoolStats",
     "Port",
     "PortState",
     "ProtectionDomain",
@@ -148,8 +154,10 @@ __all__ = [
 _MODULES = {
     "_reject_reason": ("RejectReason",),
     "buffers.cache": ("BufferCache",),
-    "buffers.fast": ("FastRegPool",),
-    "buffers.pool": ("BufferPool",),
+    "buffers.fast": ("FastRegPool", "FastRegStats"),
+    "buffers.lender": ("CacheStats",),
+    "buffers.mapping": ("FastRegMapping",),
+    "buffers.pool": ("BufferPool", "PoolStats"),
     "buffers.registration_cache": ("RegistrationCache",),
     "cm.addresses": ("local_addresses",),
     "cm.channel": ("CMChannel",),

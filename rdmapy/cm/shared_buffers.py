@@ -23,6 +23,7 @@ class SharedBuffers:
         self._pd = pd
         self._pools: dict[int, list[BufferPool]] = {}
         self._cache = BufferCache(pd, max_idle_bytes=_MAX_IDLE_BYTES)
+        self._cache._closes_quietly = True
         self._users = 1
 
     @classmethod
@@ -55,6 +56,7 @@ class SharedBuffers:
             except PoolExhausted:
                 pools[:] = pools[1:] + pools[:1]  # so that the next search starts past it
         pool = BufferPool(self._pd, size=size, count=grow_by)
+        pool._closes_quietly = True
         buffer = pool.acquire()
         pools.insert(0, pool)
         return buffer
