@@ -163,6 +163,7 @@ class Posting(Receiving):
         once; by any other route, wait for this work first. If the bind fails, or the buffer or the
         queue pair is closed while the window is bound, the window is closed.
         """
+        self._handle.check_open()
         return instance("window", window, MemoryWindow)._bind(self, local, access, flags, context)
 
     def post_invalidate(
@@ -173,6 +174,7 @@ class Posting(Receiving):
         If the peer may invalidate the same key, close the window instead: on Soft-RoCE a second
         invalidation crashes the kernel, and the peer's may be under way.
         """
+        self._handle.check_open()
         return instance("window", window, MemoryWindow)._invalidate(self, flags, context)
 
     def prepare(self, requests: Iterable[Send | Write | Read], *, context: object = None) -> Batch:
