@@ -1,0 +1,137 @@
+"""A ping that needs no server: the peer's kernel answers a management Get that nothing serves."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import re
+import time
+from typing import TYPE_CHECKING
+
+from rdmapy._waiting import deadline_after, run
+from rdmapy.cm import sockaddr
+from rdmapy.cm.mailbox import resolve_host
+from rdmapy.errors import RdmaUnavailable, VerbsError
+from rdmapy.gsi import GsiPort
+from rdmapy.gsi._records import GSI_QP
+from rdmapy.mad import Mad
+from rdmapy.verbs.device import Device, list_devices, open_device
+from rdmapy.verbs.enums import LinkLayer, PortState
+from rdmapy.verbs.path import Path, as_gid, choose_gid
+from rdmapy.verbs.port import Port
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# Adapters serve the vendor classes 0x09 and 0x0A themselves. Whatever the status, it is an answer.
+_GET = Mad(mgmt_class=0x0F, class_version=1, method=0x01, attribute_id=0x10)
+_LID = re.compile(r"[1-9][0-9]{0,4}|0[xX][0-9a-fA-F]{1,4}")
+
+
+class GsiProbe:
+    """Pings a host name, an IP address, a link-local GID or a LID, from the port that reaches it.
+
+    Several threads may call `ping` at once.
+    """
+
+    size = Mad.SIZE
+
+    def __init__(self, host: str, *, source: str | None = None, timeout: float) -> None:
+        self._to: Path | int
+        deadline = deadline_after(timeout)
+        with contextlib.ExitStack() as stack:
+            if _LID.fullmatch(host):
+                device, port = _open_port(stack, source, infiniband=True)
+                self._to = int(host, 0)
+                self.peer = f"LID {self._to}"
+            elif _is_gid(host):
+                device, port = _open_port(stack, source, infiniband=False)
+                self._to, self.peer = Path(gid=host), host
+            else:
+                resolving = resolve_host(host, 0, source, deadline, datagram=True)
+                with contextlib.closing(run(resolving)) as mailbox:
+                    path, name = mailbox.id.path, mailbox.id._device_name
+                    self.peer, _ = mailbox.id.peer or (host, 0)
+                    local, _ = mailbox.id.address or ("", 0)
+                device = stack.enter_context(open_device(name))
+                port = device.port(path.port)
+                if port.link_layer == LinkLayer.ETHERNET and port.gids:
+                    gid = choose_gid(port.gids, source=as_gid("source", local))
+                    path = dataclasses.replace(path, source_gid_index=gid.index)
+                self._to = path
+            self.device = device.name
+            self._port = _open_gsi_port(device, port.number)
+            self.default_pkey = self._port._choose(None, None).pkey
+            run(self._port._destination(self._to, GSI_QP, deadline))
+            self._stack = stack.pop_all()
+
+    @property
+    def pkeys(self) -> tuple[int, ...]:
+        """One P_Key for each partition, in the order of the table: the one that `ping` uses."""
+        return tuple(dict.fromkeys(self._port._choose(key, None).pkey for key in self._port.pkeys))
+
+    def ping(self, pkey: int, timeout: float) -> float:
+        """Send one Get, and return the seconds until its response.
+
+        Raises:
+            TimedOut: none came.
+            UnknownPKey: the local port is not in that partition.
+        """
+        # A timeout makes the port resolve the address again, which is no part of the round trip.
+        run(self._port._destination(self._to, GSI_QP, deadline_after(timeout)))
+        start = time.perf_counter()
+        self._port.request(self._to, _GET, pkey=pkey, retries=0, timeout=timeout)
+        return time.perf_counter() - start
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _is_gid(host: str) -> bool:
+    address = sockaddr.parse(host, 0)
+    return bool(
+        address and address.ip.version == 6 and address.ip.is_link_local and not address.zone
+    )
+
+
+def _open_port(
+    stack: contextlib.ExitStack, source: str | None, *, infiniband: bool
+) -> tuple[Device, Port]:
+    """The first active port, or the one that has the GID `source`."""
+    wanted = None if source is None else as_gid("source", source)
+    names: list[str | None] = [*list_devices()]
+    for name in names or [None]:  # with no device, opening one says why
+        with contextlib.ExitStack() as candidate:
+            device = candidate.enter_context(open_device(name))
+            for port in device.ports:
+                if (
+                    port.state == PortState.ACTIVE
+                    and (port.link_layer == LinkLayer.INFINIBAND or not infiniband)
+                    and (wanted is None or any(gid.address == wanted for gid in port.gids))
+                ):
+                    stack.enter_context(candidate.pop_all())
+                    return device, port
+    kind = "InfiniBand port, which a LID needs," if infiniband else "port"
+    having = "" if source is None else f" with the GID {source}"
+    raise RdmaUnavailable(f"there is no active {kind} on this host{having}")
+
+
+def _open_gsi_port(device: Device, number: int) -> GsiPort:
+    try:
+        port = GsiPort(device, number)
+    except VerbsError as error:
+        if error.errno != errno.EPERM:
+            raise
+        raise RdmaUnavailable(
+            "a GSI ping uses a controlled Q_Key, which needs CAP_NET_RAW: run it as root, or "
+            "grant that capability."
+        ) from error
+    port._closes_quietly = True  # with its device
+    return port
