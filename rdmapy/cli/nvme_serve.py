@@ -1,0 +1,115 @@
+"""`rdmapy nvme serve`: run the test target alone."""
+
+from __future__ import annotations
+
+import re
+import signal
+from typing import Any
+
+import click
+
+from rdmapy.cli.output import json_option, print_json, reporting_errors
+
+
+def _parse_size(ctx: click.Context, _: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,20})(?:([KMGT])(?:i?B)?)?", text, re.IGNORECASE)):
+        raise click.BadParameter(f"{text!r} is not a number of bytes, bare or with K, M, G or T")
+    return int(found[1]) << 10 * " KMGT".index((found[2] or " ").upper())
+
+
+def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    from rdmapy.nvme.wire.cm import CMStatus
+
+    names = {status.name.lower().replace("_", "-"): status for status in CMStatus}
+    try:
+        number = names.get(text.lower().replace("_", "-")) or int(text, 0)
+    except ValueError:
+        number = -1
+    if not 0 <= number <= 0xFFFF:
+        raise click.BadParameter(f"use a number from 0 to 65535, or one of {', '.join(names)}")
+    return number
+
+
+@click.command("serve")
+@click.option("-a", "--traddr", "address", required=True, metavar="ADDRESS", help="Listen here.")
+@click.option(
+    "-s",
+    "--trsvcid",
+    "port",
+    type=click.IntRange(0, 0xFFFF),
+    default=4420,
+    show_default=True,
+    metavar="PORT",
+    help="The port; 0 picks a free one.",
+)
+@click.option("-n", "--nqn", "subsystem", required=True, metavar="NQN", help="The subsystem.")
+@click.option(
+    "--size", callback=_parse_size, metavar="SIZE", help="Serve this much memory.  [default: 64M]"
+)
+@click.option(
+    "--file",
+    type=click.Path(dir_okay=False),
+    help="Serve this file instead. A missing one is created, with 64M.",
+)
+@click.option("--block-size", type=int, default=512, show_default=True, help="Bytes in a block.")
+@click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NQN",
+    help="Admit only this host. May be repeated.",
+)
+@click.option(
+    "--reject",
+    callback=_parse_status,
+    metavar="STATUS",
+    help="Reject every connection with this status, such as 6 or no-resources.",
+)
+@json_option
+def command(hosts: tuple[str, ...], reject: int | None, as_json: bool, **options: Any) -> None:
+    """Run a target for testing hosts, until Ctrl-C or SIGTERM.
+
+    It serves discovery and one subsystem with one namespace, and prints one line when it is
+    ready. It is a test tool, not a storage server.
+
+    \b
+    Examples:
+      rdmapy nvme serve -a 192.0.2.1 -n nqn.2026-12.test:disk --size 1G
+      rdmapy nvme serve -a 192.0.2.1 -n nqn.2026-12.test:disk --reject invalid-ird
+    """
+    if options["size"] is not None and options["file"] is not None:
+        raise click.UsageError("give either --size or --file; a file is served whole")
+    from rdmapy._text import format_address
+    from rdmapy.nvme.target.target import Target
+
+    with reporting_errors(as_json=as_json):
+        target = Target(**options, allowed_hosts=hosts or None, history=0)
+        if reject is not None:
+            target.reject(reject)
+        # A shell has its background jobs ignore Ctrl-C, so that is taken up as well.
+        stops = (signal.SIGINT, signal.SIGTERM)
+        handlers = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
+        try:
+            with target:
+                [namespace] = target.namespaces
+                if as_json:
+                    names = ("subsystem", "size", "block_size")
+                    where = {"address": target.address, "port": target.port}
+                    print_json(where | {name: getattr(namespace, name) for name in names})
+                else:
+                    ending = "" if reject is None else f", rejecting with status {int(reject)}"
+                    click.echo(
+                        f"serving {target.subsystem} on "
+                        f"{format_address((target.address, target.port))}: {namespace.blocks} "
+                        f"blocks of {namespace.block_size} bytes{ending}"
+                    )
+                target._wait_for_failure()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            for stop, handler in handlers.items():
+                signal.signal(stop, handler)

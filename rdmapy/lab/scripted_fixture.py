@@ -1,0 +1,33 @@
+"""The `scripted_target` fixture. Every pytest run loads this, so its imports wait for use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.target.target import Target
+
+_TARGET: pytest.StashKey[Target] = pytest.StashKey()
+
+
+@pytest.fixture
+def scripted_target(request: pytest.FixtureRequest, rdma_address: str) -> Iterator[Target]:
+    """A running `rdmapy.nvme.Target` on a free port, with one namespace of 64 MiB in memory."""
+    from rdmapy.nvme.target.target import Target
+
+    with Target(rdma_address, 0) as target:
+        request.node.stash[_TARGET] = target
+        try:
+            yield target
+        finally:
+            del request.node.stash[_TARGET]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Closing would raise a rule's exception too, but that makes an error of a test that passed."""
+    if _TARGET in item.stash:
+        item.stash[_TARGET]._rules.raise_failure()

@@ -1,0 +1,125 @@
+"""The commands of an admin queue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rdmapy.nvme.target import pages
+from rdmapy.nvme.target.controller import EVENT_REQUESTS, Controller
+from rdmapy.nvme.target.task import Refusal, Task
+from rdmapy.nvme.wire import admin
+from rdmapy.nvme.wire.identify import IDENTIFY_SIZE
+from rdmapy.nvme.wire.opcodes import AdminOpcode, Feature, LogPage
+from rdmapy.nvme.wire.status import Status
+
+_NOT_ABORTED = 1
+_CURRENT, _CAPABILITIES = 0, 3
+_CHANGEABLE = 1 << 2
+
+
+def execute(task: Task) -> None:
+    controller = task.queue.controller
+    assert controller is not None
+    if not controller.status.ready:
+        raise Refusal(Status.COMMAND_SEQUENCE_ERROR)
+    handler = _HANDLERS.get(task.opcode)
+    if handler is None:
+        raise Refusal(Status.INVALID_OPCODE)
+    handler(task, controller)
+
+
+def _identify(task: Task, controller: Controller) -> None:
+    data = pages.identify_data(controller, admin.parse_identify(task.command))
+    task.give_bytes(data, IDENTIFY_SIZE)
+
+
+def _get_log_page(task: Task, controller: Controller) -> None:
+    request = admin.parse_log_page(task.command)
+    log = pages.log_data(controller, request)
+    if request.offset % 4 or request.offset > len(log):
+        raise Refusal(Status.INVALID_FIELD)
+    task.give_bytes(log[request.offset :], request.length)
+    if not request.retain_event:
+        controller.clear_event(request.page)
+        if request.page == LogPage.CHANGED_NAMESPACES:
+            controller.changed_namespaces.clear()
+
+
+def _get_features(task: Task, controller: Controller) -> None:
+    request = admin.parse_features(task.command)
+    if request.feature == Feature.HOST_IDENTIFIER and request.value & 1:
+        task.give_bytes(controller.host.host_id.bytes, 16)
+    elif request.feature not in controller.features or request.select > _CAPABILITIES:
+        raise Refusal(Status.INVALID_FIELD)
+    elif request.select == _CAPABILITIES:
+        task.complete(0, _CHANGEABLE)
+    else:
+        values = controller.features if request.select == _CURRENT else controller.defaults
+        task.complete(0, values[request.feature])
+
+
+def _set_features(task: Task, controller: Controller) -> None:
+    feature, value, _, _, save = admin.parse_features(task.command)
+    if feature == Feature.HOST_IDENTIFIER:
+        raise Refusal(Status.COMMAND_SEQUENCE_ERROR)  # the Connect has set it
+    if feature not in controller.features or (feature == Feature.POWER_MANAGEMENT and value & 0x1F):
+        raise Refusal(Status.INVALID_FIELD)
+    if save:
+        raise Refusal(Status.FEATURE_NOT_SAVEABLE)
+    result = 0
+    if feature == Feature.NUMBER_OF_QUEUES:
+        result = value = _grant_queues(controller, value)
+    elif feature == Feature.VOLATILE_WRITE_CACHE:
+        controller.subsystem.flush()
+        controller.caches_writes = bool(value & 1)
+    controller.features[feature] = value
+    if feature == Feature.KEEP_ALIVE_TIMER:
+        controller.watch_keep_alive()
+    task.complete(0, result)
+
+
+def _grant_queues(controller: Controller, value: int) -> int:
+    if 0xFFFF in (value & 0xFFFF, value >> 16):
+        raise Refusal(Status.INVALID_FIELD)
+    if any(map(controller.has_queue, controller.io_queues)):
+        raise Refusal(Status.COMMAND_SEQUENCE_ERROR)
+    most = controller.server.catalog.limits.max_io_queues
+    return admin.pack_queue_count(min(admin.unpack_queue_count(value), most))
+
+
+def _keep_alive(task: Task, controller: Controller) -> None:
+    task.complete()
+
+
+def _request_event(task: Task, controller: Controller) -> None:
+    if len(controller.event_requests) >= EVENT_REQUESTS:
+        raise Refusal(Status.ASYNC_EVENT_LIMIT_EXCEEDED)
+    controller.event_requests.append(task)
+    controller.report_events()
+
+
+def _abort(task: Task, controller: Controller) -> None:
+    """Only a command that waits can be aborted: for an event, a delay or a release."""
+    queue_id, command_id = admin.parse_abort(task.command)
+    queue = controller.io_queues.get(queue_id) if queue_id else controller.admin_queue
+    victim = None if queue is None else queue.active.get(command_id)
+    if victim in controller.event_requests:
+        controller.event_requests.remove(victim)
+    elif victim is None or victim.plan not in victim.queue.parked:
+        task.complete(0, _NOT_ABORTED)
+        return
+    assert victim is not None
+    victim.queue.take_back(victim)
+    victim.answer(Status.ABORT_REQUESTED, 0)
+    task.complete()
+
+
+_HANDLERS: dict[int, Callable[[Task, Controller], None]] = {
+    AdminOpcode.GET_LOG_PAGE: _get_log_page,
+    AdminOpcode.IDENTIFY: _identify,
+    AdminOpcode.ABORT: _abort,
+    AdminOpcode.SET_FEATURES: _set_features,
+    AdminOpcode.GET_FEATURES: _get_features,
+    AdminOpcode.ASYNC_EVENT_REQUEST: _request_event,
+    AdminOpcode.KEEP_ALIVE: _keep_alive,
+}

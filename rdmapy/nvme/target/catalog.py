@@ -1,0 +1,116 @@
+"""What a target serves, and within which limits. The test changes it while the target reads it."""
+
+from __future__ import annotations
+
+import dataclasses
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from rdmapy._checks import BytesLike, byte_view, integer
+from rdmapy.errors import ClosedError
+from rdmapy.nvme.target.storage import Storage
+from rdmapy.nvme.wire.discovery import DiscoveryEntry
+from rdmapy.nvme.wire.nqn import DISCOVERY_NQN, check_nqn
+
+MAX_NAMESPACES = 1024
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    inline_size: int
+    max_transfer: int
+    max_queue_depth: int
+    max_io_queues: int
+    max_connections: int
+
+    def __post_init__(self) -> None:
+        if integer("inline_size", self.inline_size, 0, 65536) % 16:
+            raise ValueError(f"inline_size must be a multiple of 16, but is {self.inline_size}")
+        if integer("max_transfer", self.max_transfer, 8192, 8 << 20) & self.max_transfer - 1:
+            raise ValueError(f"max_transfer must be a power of two, but is {self.max_transfer}")
+        integer("max_queue_depth", self.max_queue_depth, 2, 1024)
+        integer("max_io_queues", self.max_io_queues, 1, 1024)
+        integer("max_connections", self.max_connections, 1, 65536)
+
+
+class TargetNamespace:
+    """A namespace of a `Target`. `read` and `write` reach its blocks behind the hosts' backs.
+
+    Attributes:
+        subsystem: the NQN of its subsystem.
+        nsid: its id there.
+        size: its bytes.
+        block_size: the bytes in a block.
+        blocks: its blocks.
+        path: its file, or None if it is in memory.
+    """
+
+    def __init__(
+        self, subsystem: str, nsid: int, storage: Storage, block_size: int, path: Path | None
+    ) -> None:
+        self.subsystem, self.nsid, self.path = subsystem, nsid, path
+        self.size, self.block_size = storage.size, block_size
+        self.blocks = storage.size // block_size
+        self._storage = storage
+        # The same after a restart, or Linux would not take the namespace back.
+        self._uuid = uuid.uuid5(uuid.NAMESPACE_URL, f"{subsystem}/{nsid}/{block_size}")
+
+    def read(self, lba: int, *, blocks: int = 1) -> bytes:
+        """What these blocks hold now."""
+        data = bytearray(self._check(lba, blocks) * self.block_size)
+        self._storage.read_into(lba * self.block_size, memoryview(data))
+        return bytes(data)
+
+    def write(self, lba: int, data: BytesLike) -> None:
+        """Replace whole blocks."""
+        view = byte_view("data", data)
+        blocks, rest = divmod(len(view), self.block_size)
+        if rest:
+            raise ValueError(f"data has {len(view)} bytes, not whole blocks of {self.block_size}")
+        self._check(lba, blocks)
+        self._storage.write(lba * self.block_size, view)
+
+    def _check(self, lba: int, blocks: int) -> int:
+        if self._storage.closed:
+            raise ClosedError(f"the target of namespace {self.nsid} is closed")
+        lba = integer("lba", lba, 0, self.blocks - 1)
+        return integer("blocks", blocks, 0, self.blocks - lba, limit="the end of the namespace")
+
+    def __repr__(self) -> str:
+        shape = f"{self.blocks} blocks of {self.block_size} bytes in {self.path or 'memory'}"
+        return f"<namespace {self.nsid} of {self.subsystem}: {shape}>"
+
+
+class Subsystem:
+    def __init__(self, nqn: str, allowed_hosts: Iterable[str] | None) -> None:
+        self.nqn = check_nqn(nqn, what="the subsystem NQN")
+        self.namespaces: dict[int, TargetNamespace] = {}
+        self.last_controller_id = 0
+        self.errors = self.reads = self.writes = self.bytes_read = self.bytes_written = 0
+        self.allow(allowed_hosts)
+
+    def allow(self, hosts: Iterable[str] | None) -> None:
+        if isinstance(hosts, str):
+            raise TypeError("the allowed hosts must be a list of NQNs, not a single one")
+        self._hosts = None if hosts is None else {check_nqn(h, what="a host NQN") for h in hosts}
+
+    def admits(self, host_nqn: str) -> bool:
+        hosts = self._hosts
+        return hosts is None or host_nqn in hosts
+
+    def flush(self) -> None:
+        for namespace in list(self.namespaces.values()):
+            namespace._storage.flush()
+
+
+class Catalog:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.discovery = Subsystem(DISCOVERY_NQN, None)
+        self.subsystems: dict[str, Subsystem] = {}
+        self.referrals: list[DiscoveryEntry] = []
+        self.generation = 0  # of the discovery log
+
+    def find(self, nqn: str) -> Subsystem | None:
+        return self.discovery if nqn == DISCOVERY_NQN else self.subsystems.get(nqn)

@@ -1,0 +1,176 @@
+"""A controller: what one host's admin Connect made, until that connection ends."""
+
+from __future__ import annotations
+
+import collections
+import time
+from typing import TYPE_CHECKING
+
+from rdmapy._service import Timer
+from rdmapy.nvme.target.catalog import Subsystem
+from rdmapy.nvme.target.plan import DO_NOT_RETRY
+from rdmapy.nvme.wire import admin
+from rdmapy.nvme.wire.connect import ConnectData
+from rdmapy.nvme.wire.logs import ErrorLogEntry
+from rdmapy.nvme.wire.opcodes import Feature, LogPage
+from rdmapy.nvme.wire.properties import SHUTDOWN_COMPLETE, Configuration, ControllerStatus
+from rdmapy.nvme.wire.status import Status
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.target.queue import Queue
+    from rdmapy.nvme.target.task import Task
+
+ERROR_LOG_ENTRIES = 64
+EVENT_REQUESTS = 4
+
+_DISCOVERY_KEEP_ALIVE_MS = 120_000
+_EVENTS = {
+    LogPage.CHANGED_NAMESPACES: (admin.NAMESPACE_CHANGE_NOTICES, admin.NAMESPACES_CHANGED),
+    LogPage.DISCOVERY: (admin.DISCOVERY_CHANGE_NOTICES, admin.DISCOVERY_CHANGED),
+}
+
+
+class Controller:
+    """Only the target's thread uses it.
+
+    Attributes:
+        features: the value of each feature that it has; `defaults` are those after a reset.
+        event_requests: the Asynchronous Event Requests that wait for something to report.
+    """
+
+    def __init__(
+        self, queue: Queue, subsystem: Subsystem, number: int, host: ConnectData, keep_alive_ms: int
+    ) -> None:
+        self.server, self.subsystem, self.id, self.host = queue.server, subsystem, number, host
+        self.admin_queue = queue
+        self.io_queues: dict[int, Queue] = {}
+        catalog = self.server.catalog
+        self.is_discovery = subsystem is catalog.discovery
+        self.configuration = Configuration.from_int(0)
+        self.status = ControllerStatus()
+        self.defaults: dict[int, int] = {
+            Feature.ASYNC_EVENT_CONFIGURATION: 0,
+            Feature.KEEP_ALIVE_TIMER: keep_alive_ms,
+        }
+        if not self.is_discovery:
+            self.defaults |= {
+                Feature.ARBITRATION: 0,
+                Feature.POWER_MANAGEMENT: 0,
+                Feature.ERROR_RECOVERY: 0,
+                Feature.VOLATILE_WRITE_CACHE: 1,
+                Feature.NUMBER_OF_QUEUES: admin.pack_queue_count(catalog.limits.max_io_queues),
+                Feature.WRITE_ATOMICITY: 0,
+            }
+        self.features = dict(self.defaults)
+        self.caches_writes = True
+        self.errors: collections.deque[ErrorLogEntry] = collections.deque(maxlen=ERROR_LOG_ENTRIES)
+        self.changed_namespaces: set[int] = set()
+        self.event_requests: list[Task] = []
+        self._unreported: dict[LogPage, None] = {}
+        self._unread: set[LogPage] = set()
+        self._timer: Timer | None = None
+        self.watch_keep_alive()
+
+    @property
+    def alive(self) -> bool:
+        return self.admin_queue.session.ended is None
+
+    def has_queue(self, queue_id: int) -> bool:
+        return queue_id in self.io_queues and self.io_queues[queue_id].session.ended is None
+
+    def configure(self, value: int) -> None:
+        """Act on a write to CC."""
+        old, new = self.configuration, Configuration.from_int(value)
+        self.configuration = new
+        if old.enable and not new.enable:
+            self._reset()
+        elif new.enable and not old.enable:
+            usable = self._can_run_with(new)
+            self.status = ControllerStatus(ready=usable, fatal=not usable)
+        if new.shutdown and not old.shutdown:
+            self.subsystem.flush()
+            self.status = ControllerStatus(ready=self.status.ready, shutdown=SHUTDOWN_COMPLETE)
+
+    def _can_run_with(self, wanted: Configuration) -> bool:
+        if wanted.command_set or wanted.page_shift or wanted.arbitration:
+            return False
+        # A host may leave the entry sizes 0 until it needs I/O queues.
+        return wanted.sq_entry_shift in (0, 6) and wanted.cq_entry_shift in (0, 4)
+
+    def _reset(self) -> None:
+        self._end_io_queues("its controller was reset")
+        queue = self.admin_queue
+        for task in self.event_requests:
+            queue.take_back(task)
+            queue.retire(task)
+            queue.idle.append(task)
+        self.event_requests.clear()
+        self._unreported.clear()
+        self._unread.clear()
+        self.features, self.caches_writes = dict(self.defaults), True
+        self.status = ControllerStatus()
+        self.watch_keep_alive()
+
+    def _end_io_queues(self, reason: str) -> None:
+        for queue in list(self.io_queues.values()):
+            queue.session.end(reason)
+
+    def detach(self, queue: Queue) -> None:
+        if queue is self.admin_queue:
+            if self._timer is not None:
+                self._timer.cancel()
+            self.event_requests.clear()
+            self._end_io_queues("its admin queue has gone")
+            del self.server.controllers[self.subsystem.nqn, self.id]
+        elif self.io_queues.get(queue.id) is queue:
+            del self.io_queues[queue.id]
+
+    def watch_keep_alive(self) -> None:
+        """End the controller if its host has been silent for too long, or look again by then."""
+        if self._timer is not None:
+            self._timer.cancel()
+        milliseconds = self.features[Feature.KEEP_ALIVE_TIMER]
+        if not milliseconds and self.is_discovery:
+            milliseconds = _DISCOVERY_KEEP_ALIVE_MS
+        if not milliseconds:
+            return
+        heard = max(queue.heard for queue in (self.admin_queue, *self.io_queues.values()))
+        left = heard + milliseconds / 1000 - time.monotonic()
+        if left > 0:
+            self._timer = self.server.call_later(left, self.watch_keep_alive)
+        else:
+            self.admin_queue.session.end(f"its keep-alive timer of {milliseconds} ms expired")
+
+    def log_error(self, task: Task, status: int) -> None:
+        self.subsystem.errors += 1
+        on_io_queue = bool(task.queue.id)
+        self.errors.appendleft(
+            ErrorLogEntry(
+                error_count=self.subsystem.errors,
+                queue_id=task.queue.id,
+                command_id=task.command_id,
+                status=Status(status & 0x7FF),
+                do_not_retry=bool(status & DO_NOT_RETRY),
+                error_byte=0xFF,
+                lba=task.lba if on_io_queue else 0,
+                nsid=task.nsid,
+            )
+        )
+
+    def announce(self, page: LogPage) -> None:
+        """Tell the host, if it wants to know, that this log has changed."""
+        wanted = self.features[Feature.ASYNC_EVENT_CONFIGURATION] & _EVENTS[page][0]
+        if wanted and page not in self._unread:
+            self._unread.add(page)
+            self._unreported[page] = None
+            self.report_events()
+
+    def report_events(self) -> None:
+        while self._unreported and self.event_requests:
+            page, _ = self._unreported.popitem()
+            self.event_requests.pop(0).complete(0, int(_EVENTS[page][1]))
+
+    def clear_event(self, page: LogPage) -> None:
+        """The host has read this log, so the next change is news again."""
+        self._unread.discard(page)
+        self._unreported.pop(page, None)

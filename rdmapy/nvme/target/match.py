@@ -1,0 +1,227 @@
+"""Choosing commands, and the faults that can be done to them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rdmapy._checks import BytesLike, byte_view, unsigned
+from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
+from rdmapy.nvme.target.records import ORIGIN, Entry, SeenCommand, decode
+from rdmapy.nvme.target.rules import Rule, RuleBook, check_counts, check_function
+from rdmapy.nvme.wire.completion import Completion
+from rdmapy.nvme.wire.describe import BLOCK_OPCODES
+from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.target.rules import Action
+
+LONGEST_COMPLETION = 4096
+
+_FABRICS = int(AdminOpcode.FABRICS)
+_unpack_fields = struct.Struct("<B3xI32xQH").unpack_from
+
+
+class CommandMatch:
+    """The commands that `Target.on` chose. Each method adds a rule for them, and returns it."""
+
+    def __init__(
+        self,
+        book: RuleBook,
+        opcode: int | None,
+        queue: int | None,
+        nsid: int | None,
+        lba: int | range | None,
+        when: Callable[[SeenCommand], object] | None,
+        skip: int,
+        times: int | None,
+    ) -> None:
+        self._book = book
+        self._opcode = None if opcode is None else unsigned("opcode", opcode, 8)
+        self._queue = None if queue is None else unsigned("queue", queue, 16)
+        self._nsid = None if nsid is None else unsigned("nsid", nsid, 32)
+        self._lbas = _lba_range(lba)
+        self._when = None if when is None else check_function("when", when)
+        self._counts = check_counts(skip, times)
+        self._fabrics_type = None
+        if isinstance(opcode, FabricsType):
+            self._opcode, self._fabrics_type = _FABRICS, int(opcode)
+        self._admin = self._needs_admin_queue(opcode)
+        if lba is not None and (self._admin or self._opcode not in (None, *BLOCK_OPCODES)):
+            raise ValueError("lba can match only a command that names blocks, such as a Read")
+
+    def _needs_admin_queue(self, opcode: int | None) -> bool | None:
+        """Admin and I/O commands share their numbers, so an opcode alone is not enough."""
+        on_admin_queue = None if self._queue is None else not self._queue
+        if opcode is None or self._opcode == _FABRICS:
+            return on_admin_queue
+        if type(opcode) is int:
+            return bool(on_admin_queue)
+        admin = isinstance(opcode, AdminOpcode)
+        if on_admin_queue not in (None, admin):
+            raise ValueError(f"{opcode!r} is not a command for queue {self._queue}")
+        return admin
+
+    def _matches(self, entry: Entry) -> bool:
+        opcode, nsid, lba, more_blocks = _unpack_fields(entry[0])
+        queue, lbas = entry[ORIGIN].queue, self._lbas
+        return (
+            self._opcode in (None, opcode)
+            and self._queue in (None, queue)
+            and self._admin in (None, not queue)
+            and self._fabrics_type in (None, nsid & 0xFF)
+            and (self._nsid is None or (self._nsid == nsid and opcode != _FABRICS))
+            and (
+                lbas is None
+                or (queue and opcode in BLOCK_OPCODES and lbas[0] - more_blocks <= lba <= lbas[-1])
+            )
+            and (self._when is None or bool(self._when(decode(entry))))
+        )
+
+    def _add(self, name: str, action: Action) -> Rule:
+        book = self._book
+        return book.add(book.commands, name, self._matches, action, *self._counts)
+
+    def _set(self, name: str, flag: str) -> Rule:
+        return self._add(name, lambda rule, entry, plan: setattr(plan, flag, True))
+
+    def fail(self, status: int, *, do_not_retry: bool = True, result: int = 0) -> Rule:
+        """Answer with `status`, a `Status` or any number up to 0x7FF, and do nothing else."""
+        field = unsigned("status", status, 11) | (DO_NOT_RETRY if do_not_retry and status else 0)
+        failure = field, unsigned("result", result, 64)
+
+        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+            plan.failure = plan.failure or failure
+
+        return self._add(f"fail with status {int(status):#05x}", act)
+
+    def delay(self, seconds: float) -> Rule:
+        """Carry the command out, and answer that much later. Other commands go on meanwhile."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"seconds must be finite and not negative, but is {seconds}")
+
+        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+            plan.delay += seconds
+
+        return self._add(f"delay by {seconds} s", act)
+
+    def hold(self) -> Rule:
+        """Carry the command out, and answer at `Rule.release`, or when the host aborts it."""
+
+        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+            plan.gates += 1
+            plan.held_in.append(rule._held)
+            rule._held[plan] = None
+
+        return self._add("hold", act)
+
+    def drop(self) -> Rule:
+        """Carry the command out, and never answer."""
+        return self._set("drop", "drop")
+
+    def complete_twice(self) -> Rule:
+        """Send the completion twice."""
+        return self._set("complete twice", "twice")
+
+    def wrong_id(self, command_id: int | None = None) -> Rule:
+        """Answer with another command id: by default its own with the top bit flipped."""
+        chosen = None if command_id is None else unsigned("command_id", command_id, 16)
+
+        def change(seen: SeenCommand, completion: Completion) -> Completion:
+            wrong = completion.command_id ^ 0x8000 if chosen is None else chosen
+            return dataclasses.replace(completion, command_id=wrong)
+
+        return self._edit_completion("answer with a wrong id", change)
+
+    def replace_completion(
+        self, completion: BytesLike | Callable[[SeenCommand, Completion], Completion | BytesLike]
+    ) -> Rule:
+        """Answer with other bytes, from none to 4096 of them.
+
+        A function gets the command and its true `Completion`, and returns another, or bytes.
+        """
+        if callable(completion):
+            return self._edit_completion("replace the completion", completion)
+        fixed = _completion_bytes(completion)
+        return self._edit_completion("replace the completion", lambda *_: fixed)
+
+    def _edit_completion(self, name: str, change: Callable[[SeenCommand, Completion], Any]) -> Rule:
+        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+            def edit(completion: Completion) -> bytes:
+                with rule._guard():
+                    return _completion_bytes(change(decode(entry), completion))
+                return completion.pack()
+
+            plan.completion_edit = plan.completion_edit or edit
+
+        return self._add(name, act)
+
+    def corrupt(self, offset: int = 0) -> Rule:
+        """Invert one byte of the data, on its way to the host or from it, and report success.
+
+        `offset` counts from the start of the data or, if the match has an `lba`, from the first
+        block that matches. It wraps round, so -1 is the last byte.
+        """
+        offset = range(offset, offset).start  # any integer, and nothing else
+        lbas = self._lbas
+
+        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+            def edit(data: memoryview, block_size: int) -> None:
+                if lbas is not None:
+                    lba = _unpack_fields(entry[0])[2]
+                    data = data[max(lbas.start - lba, 0) * block_size :]
+                    data = data[: (lbas.stop - max(lbas.start, lba)) * block_size]
+                data[offset % len(data)] ^= 0xFF
+
+            plan.data_edits.append(edit)
+
+        return self._add(f"corrupt byte {offset}", act)
+
+    def replace_data(self, data: BytesLike | Callable[[SeenCommand, bytes], BytesLike]) -> Rule:
+        """Return, or store, other data. It is cut or padded with zeros to the command's length.
+
+        A function gets the command and its true data, and returns the other.
+        """
+        fixed = b"" if callable(data) else bytes(byte_view("data", data))
+
+        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+            def edit(view: memoryview, block_size: int) -> None:
+                with rule._guard():
+                    other = data(decode(entry), bytes(view)) if callable(data) else fixed
+                    fitting = byte_view("the data from a rule", other)[: len(view)]
+                    view[:] = bytes(fitting).ljust(len(view), b"\0")
+
+            plan.data_edits.append(edit)
+
+        return self._add("replace the data", act)
+
+    def disconnect(self) -> Rule:
+        """End the command's connection, instead of carrying it out."""
+        return self._set("disconnect", "disconnect")
+
+    def call(self, function: Callable[[SeenCommand], object]) -> Rule:
+        """Call `function` with the command, on the target's thread, and then carry it out."""
+        check_function("function", function)
+        return self._add("call a function", lambda rule, entry, plan: function(decode(entry)))
+
+
+def _lba_range(lba: int | range | None) -> range | None:
+    if lba is None:
+        return None
+    if not isinstance(lba, range):
+        return range(unsigned("lba", lba, 64), lba + 1)
+    if not lba or lba.step != 1 or lba.start < 0:
+        raise ValueError(f"lba must be a block or a range of neighbouring blocks, not {lba}")
+    return lba
+
+
+def _completion_bytes(completion: Completion | BytesLike) -> bytes:
+    if isinstance(completion, Completion):
+        return completion.pack()
+    data = bytes(byte_view("the completion", completion))
+    if len(data) > LONGEST_COMPLETION:
+        raise ValueError(f"the completion has {len(data)} bytes; the limit is {LONGEST_COMPLETION}")
+    return data

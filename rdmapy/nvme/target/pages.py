@@ -1,0 +1,161 @@
+"""The data of Identify and of the log pages."""
+
+from __future__ import annotations
+
+import ipaddress
+import uuid
+
+from rdmapy import __version__
+from rdmapy.nvme.target.catalog import MAX_NAMESPACES, TargetNamespace
+from rdmapy.nvme.target.controller import ERROR_LOG_ENTRIES, EVENT_REQUESTS, Controller
+from rdmapy.nvme.target.task import Refusal
+from rdmapy.nvme.wire import admin, identify
+from rdmapy.nvme.wire.discovery import (
+    AddressFamily,
+    DiscoveryEntry,
+    SubsystemType,
+    pack_discovery_log,
+)
+from rdmapy.nvme.wire.identify import ControllerInfo, LBAFormat, NamespaceInfo, NVMLimits
+from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog
+from rdmapy.nvme.wire.namespaces import NamespaceDescriptors, pack_namespace_list
+from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
+from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
+from rdmapy.nvme.wire.properties import Version
+from rdmapy.nvme.wire.status import Status
+
+VERSION = Version(major=1, minor=4)
+
+_FIRMWARE = __version__[:8]
+_ONE_READ_ONLY_SLOT = 0b11
+_FLUSHES_ALL_NAMESPACES = 0b110
+_DEALLOCATED_READS_ZEROS = 0b1001
+_ROOM_TEMPERATURE = 293
+
+
+def identify_data(controller: Controller, request: admin.IdentifyRequest) -> bytes:
+    kind, nsid = request.kind, request.nsid
+    if kind == IdentifyType.CONTROLLER:
+        return _controller_info(controller).pack()
+    namespaces = controller.subsystem.namespaces
+    if controller.is_discovery:
+        raise Refusal(Status.INVALID_FIELD)
+    if kind == IdentifyType.COMMAND_SET_CONTROLLER and not request.command_set:
+        return NVMLimits().pack()  # of a later version, but Linux asks regardless
+    if kind == IdentifyType.ACTIVE_NAMESPACES:
+        if nsid >= ALL_NAMESPACES - 1:
+            raise Refusal(Status.INVALID_NAMESPACE)
+        return pack_namespace_list(list(namespaces), after=nsid)
+    if kind not in (IdentifyType.NAMESPACE, IdentifyType.NAMESPACE_DESCRIPTORS):
+        raise Refusal(Status.INVALID_FIELD)
+    namespace = namespaces.get(nsid)
+    if kind == IdentifyType.NAMESPACE and 0 < nsid <= MAX_NAMESPACES:
+        return (NamespaceInfo() if namespace is None else _namespace_info(namespace)).pack()
+    if namespace is None:
+        raise Refusal(Status.INVALID_NAMESPACE)
+    return NamespaceDescriptors(uuid=namespace._uuid).pack()
+
+
+def _controller_info(controller: Controller) -> ControllerInfo:
+    limits, nqn = controller.server.catalog.limits, controller.subsystem.nqn
+    stores = not controller.is_discovery
+    optional_commands = (
+        identify.ONCS_COMPARE | identify.ONCS_DATASET_MANAGEMENT | identify.ONCS_WRITE_ZEROES
+    )
+    in_capsule = identify.SGLS_IN_CAPSULE if limits.inline_size else 0
+    return ControllerInfo(
+        serial=uuid.uuid5(uuid.NAMESPACE_URL, nqn).hex[:20],
+        model="rdmapy test target",
+        firmware=_FIRMWARE,
+        cmic=identify.CMIC_MULTIPLE_PORTS | identify.CMIC_MULTIPLE_CONTROLLERS,
+        mdts=(limits.max_transfer // 4096).bit_length() - 1,
+        controller_id=controller.id,
+        version=VERSION,
+        oaes=admin.NAMESPACE_CHANGE_NOTICES if stores else admin.DISCOVERY_CHANGE_NOTICES,
+        ctratt=identify.CTRATT_128_BIT_HOST_ID,
+        cntrltype=identify.CNTRLTYPE_IO if stores else identify.CNTRLTYPE_DISCOVERY,
+        acl=3,
+        aerl=EVENT_REQUESTS - 1,
+        frmw=_ONE_READ_ONLY_SLOT,
+        lpa=identify.LPA_OFFSETS,
+        elpe=ERROR_LOG_ENTRIES - 1,
+        kas=1,
+        maxcmd=limits.max_queue_depth,
+        nn=MAX_NAMESPACES if stores else 0,
+        oncs=optional_commands if stores else 0,
+        vwc=identify.VWC_PRESENT | _FLUSHES_ALL_NAMESPACES if stores else 0,
+        sgls=identify.SGLS_SUPPORTED | identify.SGLS_KEYED | in_capsule,
+        subsystem_nqn=nqn,
+        ioccsz=identify.capsule_units(limits.inline_size),
+    )
+
+
+def _namespace_info(namespace: TargetNamespace) -> NamespaceInfo:
+    return NamespaceInfo(
+        nsze=namespace.blocks,
+        ncap=namespace.blocks,
+        nuse=namespace.blocks,
+        nmic=identify.NMIC_SHARED,
+        dlfeat=_DEALLOCATED_READS_ZEROS,
+        nvmcap=namespace.size,
+        lba_formats=(LBAFormat(lbads=namespace.block_size.bit_length() - 1),),
+    )
+
+
+def log_data(controller: Controller, request: admin.LogRequest) -> bytes:
+    """The whole log, whichever part of it the host asks for."""
+    page = request.page
+    if controller.is_discovery != (page == LogPage.DISCOVERY):
+        raise Refusal(Status.INVALID_LOG_PAGE)
+    if page == LogPage.DISCOVERY:
+        return _discovery_log(controller)
+    if page == LogPage.ERROR:
+        entries = b"".join(entry.pack() for entry in controller.errors)
+        return entries.ljust(ERROR_LOG_ENTRIES * ErrorLogEntry.SIZE, b"\0")
+    if page == LogPage.SMART:
+        if request.nsid not in (0, ALL_NAMESPACES):
+            raise Refusal(Status.INVALID_FIELD)
+        return _smart_log(controller).pack()
+    if page == LogPage.FIRMWARE_SLOT:
+        return (b"\1".ljust(8, b"\0") + _FIRMWARE.encode().ljust(8)).ljust(512, b"\0")
+    if page == LogPage.CHANGED_NAMESPACES:
+        return pack_namespace_list(controller.changed_namespaces)
+    raise Refusal(Status.INVALID_LOG_PAGE)
+
+
+def _smart_log(controller: Controller) -> SmartLog:
+    subsystem = controller.subsystem
+    return SmartLog(
+        temperature_kelvin=_ROOM_TEMPERATURE,
+        available_spare=100,
+        data_units_read=-(-subsystem.bytes_read // 512_000),
+        data_units_written=-(-subsystem.bytes_written // 512_000),
+        read_commands=subsystem.reads,
+        write_commands=subsystem.writes,
+        error_log_entries=subsystem.errors,
+    )
+
+
+def discovery_entry(address: str, port: int, nqn: str, kind: SubsystemType) -> DiscoveryEntry:
+    ip = ipaddress.ip_address(address.partition("%")[0])
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return DiscoveryEntry(
+        address_family=AddressFamily.IPV4 if ip.version == 4 else AddressFamily.IPV6,
+        subsystem_type=kind,
+        port_id=1,
+        service_id=str(port),
+        subsystem_nqn=nqn,
+        address=str(ip),
+    )
+
+
+def _discovery_log(controller: Controller) -> bytes:
+    catalog, here = controller.server.catalog, controller.admin_queue.session.address
+    generation = catalog.generation  # first, so that a change meanwhile makes the host ask again
+    entries = [discovery_entry(*here, DISCOVERY_NQN, SubsystemType.CURRENT_DISCOVERY)]
+    entries += [
+        discovery_entry(*here, subsystem.nqn, SubsystemType.NVM)
+        for subsystem in list(catalog.subsystems.values())
+        if subsystem.admits(controller.host.host_nqn)
+    ]
+    return pack_discovery_log(entries + catalog.referrals, generation=generation)

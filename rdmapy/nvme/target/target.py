@@ -1,0 +1,350 @@
+"""The target as a test sees it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rdmapy._checks import BytesLike, instance, integer, unsigned
+from rdmapy._text import format_address
+from rdmapy._waiting import run, until
+from rdmapy.cm.identifier import check_private_data
+from rdmapy.cm.listener import listen
+from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Catalog, Limits, Subsystem, TargetNamespace
+from rdmapy.nvme.target.match import CommandMatch
+from rdmapy.nvme.target.pages import discovery_entry
+from rdmapy.nvme.target.records import Entry, SeenCommand, SeenRequest, decode
+from rdmapy.nvme.target.rules import Rule, RuleBook, check_counts, check_function
+from rdmapy.nvme.target.server import Server
+from rdmapy.nvme.target.storage import MemoryStorage, open_file
+from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReject, CMStatus
+from rdmapy.nvme.wire.discovery import SubsystemType
+from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
+from rdmapy.verbs.handle import Handle, Resource
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_DEFAULT_SIZE = 64 << 20
+_LARGEST_SIZE = 1 << 46
+
+
+class Target(Resource):
+    """An NVMe-oF target that misbehaves on request: a test tool, not a storage server.
+
+    It listens from `with` or `start` on, and works on a thread of its own. It begins with
+    discovery and one subsystem, which has one namespace with the id 1. Where a method takes
+    `subsystem`, that first one is the default.
+
+    Args:
+        address: the local address to listen on.
+        port: the port to listen on; 0 picks a free one.
+        subsystem: the first subsystem's NQN.
+        size: with `block_size` and `file`, the first namespace, as for `add_namespace`.
+        allowed_hosts: the host NQNs that may use the first subsystem; None admits any.
+        inline_size: the bytes of data that may come in the capsule of an I/O command.
+        max_transfer: the most bytes in one command: a power of two from 8 KiB to 8 MiB.
+        max_queue_depth: the most commands on an I/O queue.
+        max_io_queues: the most I/O queues of a controller.
+        max_connections: the most queues of all hosts together.
+        history: how many of the latest requests and commands it remembers.
+
+    Attributes:
+        address: as given.
+        port: as given, or the one that was picked.
+        subsystem: as given.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        port: int = DEFAULT_PORT,
+        *,
+        subsystem: str = "nqn.2026-12.test:scripted",
+        size: int | None = None,
+        block_size: int = 512,
+        file: str | os.PathLike[str] | None = None,
+        allowed_hosts: Iterable[str] | None = None,
+        inline_size: int = 4096,
+        max_transfer: int = 1 << 20,
+        max_queue_depth: int = 128,
+        max_io_queues: int = 64,
+        max_connections: int = 256,
+        history: int = 10_000,
+    ) -> None:
+        if not instance("address", address, str):
+            raise ValueError("address is empty; name the local address to listen on")
+        self.address, self.port, self.subsystem = address, unsigned("port", port, 16), subsystem
+        limits = Limits(
+            inline_size=inline_size,
+            max_transfer=max_transfer,
+            max_queue_depth=max_queue_depth,
+            max_io_queues=max_io_queues,
+            max_connections=max_connections,
+        )
+        history = unsigned("history", history, 31)
+        self._requests: collections.deque[SeenRequest] = collections.deque(maxlen=history)
+        self._commands: collections.deque[Entry] = collections.deque(maxlen=history)
+        self._catalog = Catalog(limits)
+        self._rules = rules = RuleBook()
+        self._servers: list[Server] = []  # the one that runs, if any
+        servers = self._servers
+
+        def shut_down() -> None:
+            rules.close()
+            for server in servers:
+                server.stop()
+
+        self._handle = Handle("NVMe target", None, shut_down)
+        try:
+            self.add_subsystem(subsystem, allowed_hosts=allowed_hosts)
+            self.add_namespace(size=size, block_size=block_size, file=file)
+        except BaseException:
+            self._handle.close()
+            raise
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def start(self) -> None:
+        """Listen, if it does not already.
+
+        Raises:
+            AddressError: the port is in use, or no RDMA device serves the address.
+        """
+        self._handle.check_open()
+        if self._servers and not self._servers[0].stopping:
+            return
+        self.stop()
+        listener = listen(self.address, self.port)
+        try:
+            server = Server(listener, self._catalog, self._rules, self._requests, self._commands)
+            server.thread.start()
+        except BaseException:
+            listener.close()
+            raise
+        self.port = listener.address[1]
+        self._servers[:] = [server]
+
+    def stop(self) -> None:
+        """Stop listening and drop every connection. Data, rules and records stay."""
+        if self._handle.inherited:
+            return
+        for server in self._servers[:]:
+            server.stop()
+            if server.thread is threading.current_thread():
+                server.disconnect("the target was stopped")
+            else:
+                server.thread.join()
+
+    def disconnect(self) -> None:
+        """Drop every connection, and go on listening."""
+        self._handle.check_open()
+        for server in self._servers:
+            server.disconnect("the test said so")
+
+    def close(self) -> None:
+        """Stop and let go of the namespaces. Raises what a rule has raised, if nothing else has.
+
+        The records can still be read afterwards. Closing again does nothing.
+        """
+        self._handle.close()
+        if self._handle.inherited:
+            return
+        self.stop()
+        for namespace in self.namespaces:
+            namespace._storage.close()
+        self._rules.raise_failure()
+
+    def _wait_for_failure(self) -> None:
+        """Block until there is something for `close` to raise, such as the loss of the device."""
+        run(until(lambda: self._rules.failure, self._rules, math.inf))
+
+    # What it serves
+
+    @property
+    def namespaces(self) -> tuple[TargetNamespace, ...]:
+        """The namespaces of all its subsystems, oldest first within each."""
+        subsystems = list(self._catalog.subsystems.values())
+        return tuple(itertools.chain(*(list(each.namespaces.values()) for each in subsystems)))
+
+    def add_subsystem(self, nqn: str, *, allowed_hosts: Iterable[str] | None = None) -> None:
+        """Serve another subsystem, with no namespaces yet."""
+        self._handle.check_open()
+        subsystem = Subsystem(nqn, allowed_hosts)
+        if self._catalog.find(nqn) is not None:
+            raise ValueError(f"this target serves {nqn} already")
+        self._catalog.subsystems[nqn] = subsystem
+        self._discovery_changed()
+
+    def set_allowed_hosts(
+        self, hosts: Iterable[str] | None, *, subsystem: str | None = None
+    ) -> None:
+        """Admit exactly these host NQNs from now on, or any for None. Those connected stay."""
+        self._subsystem(subsystem).allow(hosts)
+        self._discovery_changed()
+
+    def add_referral(self, address: str, port: int = DEFAULT_PORT) -> None:
+        """List another discovery service in the discovery log."""
+        self._handle.check_open()
+        where = instance("address", address, str), integer("port", port, 1, 0xFFFF)
+        entry = discovery_entry(*where, DISCOVERY_NQN, SubsystemType.REFERRAL)
+        self._catalog.referrals.append(entry)
+        self._discovery_changed()
+
+    def add_namespace(
+        self,
+        *,
+        size: int | None = None,
+        block_size: int = 512,
+        file: str | os.PathLike[str] | None = None,
+        subsystem: str | None = None,
+    ) -> TargetNamespace:
+        """Add a namespace with the lowest free id. Connected hosts are told.
+
+        Args:
+            size: its bytes: by default all whole blocks of an existing file, or else 64 MiB.
+            block_size: a power of two from 512 to 65536.
+            file: where its blocks are, instead of in memory. The file is created if it is missing
+                and extended if it is shorter than `size`, but never truncated.
+        """
+        parent = self._subsystem(subsystem)
+        largest = min(65536, self._catalog.limits.max_transfer)
+        if integer("block_size", block_size, 512, largest) & block_size - 1:
+            raise ValueError(f"block_size must be a power of two, but is {block_size}")
+        if size is not None and integer("size", size, block_size, _LARGEST_SIZE) % block_size:
+            raise ValueError(f"size must be a multiple of {block_size} bytes, but is {size}")
+        nsid = next(number for number in itertools.count(1) if number not in parent.namespaces)
+        if nsid > MAX_NAMESPACES:
+            raise ValueError(f"{parent.nqn} has {MAX_NAMESPACES} namespaces, which is the limit")
+        path = None if file is None else Path(file)
+        storage = (
+            MemoryStorage(size or _DEFAULT_SIZE)
+            if path is None
+            else open_file(str(path), size, block_size, _DEFAULT_SIZE)
+        )
+        namespace = TargetNamespace(parent.nqn, nsid, storage, block_size, path)
+        parent.namespaces[nsid] = namespace
+        for server in self._servers:
+            server.announce_namespace(parent, nsid)
+        return namespace
+
+    def remove_namespace(self, namespace: TargetNamespace) -> None:
+        """Stop serving a namespace. Connected hosts are told. Its file stays."""
+        self._handle.check_open()
+        if namespace not in self.namespaces:
+            raise ValueError(f"this target has no such namespace: {namespace!r}")
+        parent = self._subsystem(namespace.subsystem)
+        # A write may be under way, so its storage closes when the last user drops it.
+        del parent.namespaces[namespace.nsid]
+        for server in self._servers:
+            server.announce_namespace(parent, namespace.nsid)
+
+    def _subsystem(self, nqn: str | None) -> Subsystem:
+        self._handle.check_open()
+        subsystem = self._catalog.subsystems.get(self.subsystem if nqn is None else nqn)
+        if subsystem is None:
+            raise ValueError(f"this target has no subsystem {nqn!r}")
+        return subsystem
+
+    def _discovery_changed(self) -> None:
+        self._catalog.generation += 1
+        for server in self._servers:
+            server.announce_discovery()
+
+    # Rules
+
+    def reject(
+        self,
+        status: int | BytesLike,
+        *,
+        queue: int | None = None,
+        when: Callable[[SeenRequest], object] | None = None,
+        skip: int = 0,
+        times: int | None = None,
+    ) -> Rule:
+        """Reject connections with a `CMStatus`, any other 16-bit number, or up to 148 raw bytes.
+
+        The options choose among the requests, as those of `on` do among commands.
+        """
+        self._handle.check_open()
+        if isinstance(status, int):
+            data = CMReject(status=CMStatus(unsigned("status", status, 16))).pack()
+        else:
+            data = check_private_data(status, "reject")
+        queue_id = None if queue is None else unsigned("queue", queue, 16)
+        chosen = None if when is None else check_function("when", when)
+
+        def matches(seen: SeenRequest) -> object:
+            return queue_id in (None, seen.request.queue_id) and (chosen is None or chosen(seen))
+
+        return self._rules.add(
+            self._rules.requests,
+            f"reject with {data.hex(' ') or 'no data'}",
+            matches,
+            lambda rule, seen, rejections: rejections.append(data),
+            *check_counts(skip, times),
+        )
+
+    def on(
+        self,
+        opcode: int | None = None,
+        *,
+        queue: int | None = None,
+        nsid: int | None = None,
+        lba: int | range | None = None,
+        when: Callable[[SeenCommand], object] | None = None,
+        skip: int = 0,
+        times: int | None = None,
+    ) -> CommandMatch:
+        """Choose commands, for a fault such as `target.on(IOOpcode.READ, times=1).drop()`.
+
+        Args:
+            opcode: an `IOOpcode`, an `AdminOpcode` or a `FabricsType`. A bare number is an I/O
+                opcode, unless `queue` is 0.
+            queue: a queue id; 0 is the admin queue.
+            nsid: a namespace id.
+            lba: a block or a range of blocks, of which the command must cover at least one.
+            when: a further test, which runs on the target's thread.
+            skip: let this many matching commands pass first.
+            times: act on this many, and then no more.
+        """
+        self._handle.check_open()
+        return CommandMatch(self._rules, opcode, queue, nsid, lba, when, skip, times)
+
+    # Records
+
+    @property
+    def requests(self) -> list[SeenRequest]:
+        """The latest requests for connections, oldest first."""
+        return list(self._requests)
+
+    @property
+    def commands(self) -> list[SeenCommand]:
+        """The latest commands of all queues, oldest first, as they stand now."""
+        return [decode(entry) for entry in list(self._commands)]
+
+    @property
+    def connections(self) -> int:
+        """How many connections it has now. Each queue is one."""
+        return sum(server.connections for server in self._servers)
+
+    def clear_records(self) -> None:
+        """Forget the requests and commands so far."""
+        self._requests.clear()
+        self._commands.clear()
+
+    def __repr__(self) -> str:
+        where = format_address((self.address, self.port))
+        return f"<{'closed ' if self.closed else ''}NVMe target on {where}>"
