@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import TYPE_CHECKING
+
 from rdmapy.aio._connections import Connection, ConnectRequest, Listener, connect, listen
 from rdmapy.aio._verbs import get_event, wait
 
 __all__ = ["ConnectRequest", "Connection", "Listener", "connect", "get_event", "listen", "wait"]
+
+if TYPE_CHECKING:
+    from rdmapy.aio import gsi as gsi
+    from rdmapy.aio import nvme as nvme
+else:
+
+    def __getattr__(name):
+        if name in ("gsi", "nvme"):
+            return importlib.import_module(f"rdmapy.aio.{name}")
+        raise AttributeError(f"module 'rdmapy.aio' has no attribute {name!r}")

@@ -38,6 +38,7 @@ _log = logging.getLogger("rdmapy.cm")
 _PRIVATE_DATA_LIMITS = {"connect": (56, 180), "accept": (196, 136), "reject": (148, 136)}
 _IWARP_PRIVATE_DATA_LIMIT = 255
 _DEFAULT_READ_DEPTH = 16
+_DEFAULT_RETRY_COUNT = 6  # Soft-RoCE takes 7, the most, to mean for ever
 _ENDS_THE_QP = {
     CMEventType.REJECTED: "the connection was rejected",
     CMEventType.DISCONNECTED: "the connection was ended",
@@ -191,7 +192,7 @@ class CMId(Resource):
         private_data: BytesLike = b"",
         responder_resources: int = _DEFAULT_READ_DEPTH,
         initiator_depth: int = _DEFAULT_READ_DEPTH,
-        retry_count: int = 7,
+        retry_count: int = _DEFAULT_RETRY_COUNT,
         rnr_retry: int = 7,
     ) -> None:
         """Send the request: CONNECT_RESPONSE, REJECTED or UNREACHABLE.
