@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from rdmapy._text import escape, format_address
-from rdmapy.cli._options import until_stopped
+from rdmapy._text import format_address
+from rdmapy.cli._measuring import serve_until_stopped, until_stopped
 from rdmapy.cli.output import fail, print_json
 from rdmapy.errors import RdmaError, TimedOut
 from rdmapy.ping import mtu, protocol
 from rdmapy.ping.client import Client
 from rdmapy.ping.series import Statistics, paced
-from rdmapy.ping.server import PingServer, Visit
+from rdmapy.ping.server import PingServer
 from rdmapy.ping.serving import own_address
 
 if TYPE_CHECKING:
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
 _TIMEOUT, _GSI_TIMEOUT = 10.0, 1.0
 _INTERVAL, _BRISK_INTERVAL = 1.0, 0.2
 _SELF_COUNT, _ROW_COUNT = 5, 3
+_MOST_PKEYS_AT_ONCE = 32
 _SWEEP_SIZES = (*(64 << step for step in range(10)), protocol.LARGEST_SIZE)
 
 
@@ -50,22 +50,27 @@ class Options:
 
 
 def run(options: Options) -> None:
-    kind = (
-        _Listen if options.listen else _Gsi if options.gsi else _Sweep if options.sweep else _Ping
-    )
-    mode = kind(options)
+    if options.listen:
+        port = protocol.PORT if options.port is None else options.port
+        serve_until_stopped(
+            PingServer, options.host, port,
+            as_json=options.as_json, quiet=options.quiet, count_pings=True,
+        )  # fmt: skip
+        return
+    mode = (_Gsi if options.gsi else _Sweep if options.sweep else _Ping)(options)
+    error: Exception | None = None
     try:
         with until_stopped():
             mode.run()
     except BrokenPipeError:
         raise  # click ends quietly when the reader has gone
-    except (RdmaError, ValueError, OSError) as error:
-        mode.error = error
+    except (RdmaError, ValueError, OSError) as raised:
+        error = raised
     mode.summarize()
-    if failure := mode.error or mode.shortfall():
-        fail(failure, as_json=options.as_json, document=mode.document())
+    if failure := error or mode.shortfall():
+        fail(failure, as_json=options.as_json, document=mode.document(error))
     if options.as_json:
-        print_json(mode.document())
+        print_json(mode.document(None))
 
 
 def _time(microseconds: float) -> str:
@@ -83,33 +88,10 @@ def _row(label: str, statistics: Statistics) -> str:
     return f"{label}: {statistics.sent} sent, {statistics.received} received, {result}"
 
 
-class _Mode:
+class _Ping:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.error: Exception | None = None
         self.verbose = not options.quiet and not options.as_json
-
-    def say(self, line: str) -> None:
-        if not self.options.as_json:
-            click.echo(line)
-
-    def run(self) -> None:
-        raise NotImplementedError
-
-    def summarize(self) -> None:
-        raise NotImplementedError
-
-    def document(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def shortfall(self) -> RdmaError | None:
-        """Why a run that raised nothing has failed even so."""
-        return None
-
-
-class _Ping(_Mode):
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
         self.total = Statistics()
         self.timeout = options.timeout or (_GSI_TIMEOUT if options.gsi else _TIMEOUT)
         self.facts: dict[str, Any] = {
@@ -118,6 +100,10 @@ class _Ping(_Mode):
             "device": None,
             "size": options.size,
         }
+
+    def say(self, line: str) -> None:
+        if not self.options.as_json:
+            click.echo(line)
 
     def run(self) -> None:
         with self.connected() as client:
@@ -173,10 +159,11 @@ class _Ping(_Mode):
             figures = "/".join(f"{time:.1f}" for time in times.values())
             self.say(f"rtt {'/'.join(times)} = {figures} us")
 
-    def document(self) -> dict[str, Any]:
+    def document(self, error: Exception | None) -> dict[str, Any]:
         return {**self.facts, **_counts(self.total)}
 
     def shortfall(self) -> RdmaError | None:
+        """Why a run that raised nothing has failed even so."""
         return None if self.total.received else RdmaError("stopped before any reply had come")
 
 
@@ -216,11 +203,11 @@ class _Sweep(_Ping):
         if self.finished:
             self.say(self._warning() or f"Every size up to {_SWEEP_SIZES[-1]} bytes got through.")
 
-    def document(self) -> dict[str, Any]:
+    def document(self, error: Exception | None) -> dict[str, Any]:
         return {
-            **super().document(),
+            **super().document(error),
             "sizes": [{"size": size, **_counts(row)} for size, row in self.rows.items()],
-            "mtu_mismatch": mtu.is_mismatch(self.error) or self._warning() is not None,
+            "mtu_mismatch": mtu.is_mismatch(error) or self._warning() is not None,
         }
 
     def shortfall(self) -> RdmaError | None:
@@ -255,12 +242,25 @@ class _Gsi(_Ping):
             return None  # datagrams get lost, and the next may not
 
     def _try_each(self, probe: GsiProbe) -> None:
-        for pkey in probe.pkeys:
-            row = self.rows[pkey] = Statistics()
-            ping = functools.partial(row.measure, functools.partial(self._ping, probe, pkey))
+        """All at once, or each partition that is cut off would add its timeouts."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.rows = {pkey: Statistics() for pkey in probe.pkeys}
+        pool = ThreadPoolExecutor(_MOST_PKEYS_AT_ONCE)
+        try:
             for _ in self.rounds(_ROW_COUNT, 0):
-                self.total.measure(ping)
+                times = pool.map(functools.partial(self._ping, probe), self.rows)
+                for row, seconds in zip(self.rows.values(), times, strict=True):
+                    row.add(seconds)
+                    self.total.add(seconds)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # closing the probe ends the rest
+
+    def summarize(self) -> None:
+        for pkey, row in self.rows.items():
             self.say(_row(f"P_Key {pkey:#06x}", row))
+        if not self.options.all_pkeys:
+            super().summarize()
 
     def shortfall(self) -> RdmaError | None:
         if self.total.received or not self.total.sent:
@@ -270,40 +270,6 @@ class _Gsi(_Ping):
             "address or not be in the partition, or a firewall may drop UDP port 4791."
         )
 
-    def document(self) -> dict[str, Any]:
+    def document(self, error: Exception | None) -> dict[str, Any]:
         rows = [{"pkey": pkey, **_counts(row)} for pkey, row in self.rows.items()]
-        return {**super().document(), **({"pkeys": rows} if self.options.all_pkeys else {})}
-
-
-class _Listen(_Mode):
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self.address: tuple[str, int] | None = None
-        self.counts = {"clients": 0, "failed": 0, "pings": 0}
-        self._counting = threading.Lock()
-
-    def run(self) -> None:
-        port = protocol.PORT if self.options.port is None else self.options.port
-        with PingServer(self.options.host, port, self._on_leave) as server:
-            self.address = server.address
-            self.say(f"listening on {format_address(server.address)}")
-            server.serve()
-
-    def _on_leave(self, visit: Visit) -> None:
-        with self._counting:
-            self.counts["clients"] += 1
-            self.counts["failed"] += visit.error is not None
-            self.counts["pings"] += visit.pings
-        if self.verbose:
-            why = escape(str(visit.error).partition("\n")[0])
-            outcome = "" if visit.error is None else f", then dropped: {why}"
-            with contextlib.suppress(OSError):  # serving goes on when the log's reader has gone
-                self.say(f"{format_address(visit.peer)}: {visit.pings} pings{outcome}")
-
-    def summarize(self) -> None:
-        if self.address is not None:
-            self.say("{clients} clients, {failed} failed, {pings} pings".format(**self.counts))
-
-    def document(self) -> dict[str, Any]:
-        address, port = self.address or (self.options.host, self.options.port)
-        return {"address": address, "port": port, **self.counts}
+        return {**super().document(error), **({"pkeys": rows} if self.options.all_pkeys else {})}

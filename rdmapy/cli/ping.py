@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from rdmapy.cli._options import Seconds
+from rdmapy.cli._measuring import Seconds, refuse_together
 from rdmapy.cli.output import json_option
 
-# For each mode, the options that mean nothing in it.
 _UNUSED = {
     "listen": ("count", "size", "interval", "timeout", "source", "sweep", "gsi"),
     "gsi": ("size", "port", "sweep"),
@@ -26,15 +25,17 @@ def _respell(arguments: list[str]) -> str | None:
     """Our command for one that was written for rping, whose -s and -c take no value."""
     import getopt
 
-    bare_role = arguments in (["-s"], ["-c"])
-    if not bare_role and not any(word.startswith(_RPING_ONLY) for word in arguments):
+    pairs = itertools.pairwise([*arguments, "-"])
+    bare_s = any(word == "-s" and following.startswith("-") for word, following in pairs)
+    if not bare_s and not any(word.startswith(_RPING_ONLY) for word in arguments):
         return None
     try:
-        given = dict(getopt.gnu_getopt(arguments, "sca:p:I:S:C:VvdPq", ["json"])[0])
+        options, hosts = getopt.gnu_getopt(arguments, "sca:p:I:S:C:VvdPq", ["json"])
     except getopt.GetoptError:
         return None
+    given = dict(options)
     words = ["--listen"] if "-s" in given else []
-    words += [given["-a"]] if "-a" in given else [] if words else ["HOST"]
+    words += [given["-a"]] if "-a" in given else hosts[-1:] or ([] if words else ["HOST"])
     for theirs, ours in _FROM_RPING.items():
         if theirs in given and ("-s" not in given or theirs == "-p"):
             words += [ours, given[theirs]]
@@ -57,17 +58,6 @@ def _parse_pkey(_: click.Context, __: click.Parameter, text: str | None) -> int 
     except ValueError:
         pass
     raise click.BadParameter(f"{text!r} is not a P_Key such as 0x8001")
-
-
-def _check_combination(ctx: click.Context) -> None:
-    flags = {option.name: option.opts[0] for option in ctx.command.params}
-    given = {n for n in ctx.params if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
-    for mode, unused in _UNUSED.items():
-        if mode in given and (clash := next((name for name in unused if name in given), None)):
-            raise click.UsageError(f"{flags[clash]} does not go with {flags[mode]}")
-    for name in ("pkey", "all_pkeys"):
-        if name in given and "gsi" not in given:
-            raise click.UsageError(f"{flags[name]} needs --gsi")
 
 
 @click.command("ping", cls=_PingCommand)
@@ -108,7 +98,9 @@ def command(ctx: click.Context, /, **options: Any) -> None:
       rdmapy ping --sweep 192.0.2.7   if small messages work and large ones hang
       rdmapy ping --gsi 192.0.2.7     with no server
     """
-    _check_combination(ctx)
+    refuse_together(ctx, _UNUSED)
+    if not options["gsi"] and (options["pkey"] or options["all_pkeys"]):
+        raise click.UsageError(f"{'--pkey' if options['pkey'] else '--all-pkeys'} needs --gsi")
     from rdmapy.cli._ping_modes import Options, run
 
     run(Options(**options))

@@ -7,7 +7,7 @@ import time
 
 from rdmapy._waiting import Exchange
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.errors import ProtocolError
+from rdmapy.errors import ProtocolError, TimedOut
 from rdmapy.ping.protocol import MESSAGE_SIZE
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access, SendFlags
@@ -19,6 +19,9 @@ from rdmapy.verbs.work import Work
 QUEUE_SIZES = QueueSizes(max_send_wr=32, max_recv_wr=1, max_send_sge=1)
 # More than a message, so that a longer one can be named instead of failing the queue pair.
 _INBOX_SIZE = 1024
+# A peer whose host has vanished never disconnects, so a silent one is checked on this often.
+_IDLE_SECONDS = 60.0
+_SILENT_SECONDS = 60.0
 _NOWHERE = RemoteBuffer(0, 0, 0)
 
 
@@ -81,3 +84,14 @@ class Channel:
         message = self._memory[:MESSAGE_SIZE]
         self._receive = self.session.qp.post_recv(self._inbox)
         return message
+
+    def receive_patiently(self) -> Exchange[bytes]:
+        """The peer's next message, however late, for as long as its adapter answers."""
+        while not (message := (yield from self.receive(time.monotonic() + _IDLE_SECONDS))):
+            yield from self.insist(self.knock())
+        return message
+
+    def insist(self, work: Work) -> Exchange[None]:
+        """Wait for work that needs only the peer's adapter. Soft-RoCE would retry it for ever."""
+        if not (yield from self.finish(work, time.monotonic() + _SILENT_SECONDS)):
+            raise TimedOut(f"no answer for {_SILENT_SECONDS:g} s: it has gone, or the MTUs differ")

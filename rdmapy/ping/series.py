@@ -20,13 +20,15 @@ class Statistics:
         self.received = 0
         self._tenths: collections.Counter[int] = collections.Counter()
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float | None) -> None:
+        """None stands for a ping that was lost."""
         self.sent += 1
-        self.received += 1
-        self._tenths[round(seconds * 1e7)] += 1
+        if seconds is not None:
+            self.received += 1
+            self._tenths[round(seconds * 1e7)] += 1
 
     def measure(self, ping: Callable[[], float | None]) -> float | None:
-        """Count one call of `ping`, which returns its seconds, or None if it was lost."""
+        """Count one call of `ping`, whether it returns or raises."""
         began = time.monotonic()
         try:
             seconds = ping()
@@ -36,10 +38,7 @@ class Statistics:
         except Exception:
             self.sent += 1
             raise
-        if seconds is None:
-            self.sent += 1
-        else:
-            self.add(seconds)
+        self.add(seconds)
         return seconds
 
     @property

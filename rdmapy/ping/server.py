@@ -3,55 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import math
 import mmap
 import time
-from collections.abc import Callable
 
 from rdmapy._waiting import Exchange, run
 from rdmapy.cm.request import ConnectRequest
-from rdmapy.errors import CompletionError, Disconnected, ProtocolError
+from rdmapy.errors import ProtocolError
 from rdmapy.ping import protocol
 from rdmapy.ping.channel import QUEUE_SIZES, Channel
-from rdmapy.ping.serving import Server
+from rdmapy.ping.serving import Server, Visit
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access, SendFlags
 from rdmapy.verbs.requests import encode_read, encode_write
 
-# A client whose host has vanished never disconnects, so a silent one is checked on this often.
-_IDLE_SECONDS = 60.0
-
-
-@dataclasses.dataclass
-class Visit:
-    """One client's stay. `error` is None if it just left."""
-
-    peer: tuple[str, int]
-    pings: int = 0
-    error: Exception | None = None
+_CONFIRM_SECONDS = 60
 
 
 class PingServer(Server):
-    """Serves any number of clients. `on_leave` hears of each, in that client's thread."""
+    """Serves any number of clients, of rdmapy or of rping."""
 
-    def __init__(
-        self, host: str | None, port: int, on_leave: Callable[[Visit], None] = lambda _: None
-    ) -> None:
-        super().__init__(host, port)
-        self._on_leave = on_leave
-
-    def _serve(self, request: ConnectRequest) -> None:
-        visit = Visit(request.peer)
-        try:
-            greeting = protocol.pack_greeting(_port_mtu(request))
-            channel = request._reply(greeting, None, QUEUE_SIZES, Channel)
-            with self._holding(channel.session), contextlib.closing(_Echo(channel, visit)) as echo:
-                run(echo.serve())
-        except self.CLIENT_ERRORS as error:
-            just_left = isinstance(error, Disconnected) and not isinstance(error, CompletionError)
-            visit.error = None if just_left or self.closed else error
-        self._on_leave(visit)
+    def _serve(self, request: ConnectRequest, visit: Visit) -> None:
+        greeting = protocol.pack_greeting(_port_mtu(request))
+        channel = request._reply(greeting, None, QUEUE_SIZES, Channel)
+        with self._holding(channel.session), contextlib.closing(_Echo(channel, visit)) as echo:
+            run(echo.serve())
 
 
 class _Echo:
@@ -64,21 +39,21 @@ class _Echo:
     def serve(self) -> Exchange[None]:
         channel = self._channel
         if self._is_iwarp:  # elsewhere the queue pair is ready even if the confirmation is lost
-            yield from channel.session.accepted(time.monotonic() + _IDLE_SECONDS)
+            yield from channel.session.accepted(time.monotonic() + _CONFIRM_SECONDS)
         go_ahead = channel.message(0, bytes(protocol.MESSAGE_SIZE))
         # Clients repeat their offers, so the requests are rebuilt only when something changes.
         last_source: object = None
         last_sink: object = None
         while True:
-            offer = yield from self._next_offer()
+            offer = yield from channel.receive_patiently()
             if offer != last_source:
                 source = protocol.unpack_offer(offer)
                 local = self._room_for(source.length)
                 read, last_source, last_sink = encode_read(local, source, 0), offer, None
-            yield from channel.finish(channel.post(read), math.inf)
+            yield from channel.insist(channel.post(read))
             channel.post(go_ahead)
 
-            offer = yield from self._next_offer()
+            offer = yield from channel.receive_patiently()
             length = self._memory.find(b"\0", 0, source.length) + 1 or source.length
             if (offer, length) != last_sink:
                 sink = protocol.unpack_offer(offer)
@@ -89,12 +64,6 @@ class _Echo:
             channel.post(write)
             channel.post(go_ahead)  # it cannot overtake the write
             self._visit.pings += 1
-
-    def _next_offer(self) -> Exchange[bytes]:
-        channel = self._channel
-        while not (offer := (yield from channel.receive(time.monotonic() + _IDLE_SECONDS))):
-            yield from channel.finish(channel.knock(), math.inf)
-        return offer
 
     def _room_for(self, size: int) -> Buffer:
         if self._buffer is None or len(self._buffer) < size:

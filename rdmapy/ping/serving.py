@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
 from rdmapy.cm.addresses import local_addresses
 from rdmapy.cm.listener import listen
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.session import Session
-from rdmapy.errors import ClosedError, RdmaError, RdmaUnavailable
+from rdmapy.errors import ClosedError, CompletionError, Disconnected, RdmaError, RdmaUnavailable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -19,20 +20,34 @@ if TYPE_CHECKING:
 _SECONDS_TO_STOP = 5
 
 
-class Server:
-    """Listens at once. `serve` answers in this thread, and `start` in another."""
+@dataclasses.dataclass
+class Visit:
+    """One client's stay. `error` is None if it just left."""
 
-    # What one client can cause, by itself or by being one too many for this host.
-    CLIENT_ERRORS = (RdmaError, OSError, ValueError)
+    peer: tuple[str, int]
+    pings: int = 0
+    error: Exception | None = None
+
+
+OnLeave: TypeAlias = Callable[[Visit], None]
+
+
+class Server:
+    """Listens at once. `serve` answers in this thread, and `start` in another.
+
+    `on_leave` hears of each client that has gone, in that client's thread.
+    """
+
     MOST_CLIENTS = 1024
 
-    def __init__(self, host: str | None, port: int) -> None:
+    def __init__(self, host: str | None, port: int, on_leave: OnLeave | None = None) -> None:
+        self._on_leave = on_leave
         self._listener = listen(host, port)
         self.address = self._listener.address
         self._threads: list[threading.Thread] = []
         self._sessions: set[Session] = set()
 
-    def _serve(self, request: ConnectRequest) -> None:
+    def _serve(self, request: ConnectRequest, visit: Visit) -> None:
         raise NotImplementedError
 
     @property
@@ -60,8 +75,15 @@ class Server:
         request.reject(b"too many clients")
 
     def _serve_and_close(self, request: ConnectRequest) -> None:
-        with contextlib.closing(request):
-            self._serve(request)
+        visit = Visit(request.peer)
+        try:
+            with contextlib.closing(request):
+                self._serve(request, visit)
+        except (RdmaError, OSError, ValueError) as error:
+            just_left = isinstance(error, Disconnected) and not isinstance(error, CompletionError)
+            visit.error = None if just_left or self.closed else error
+        if self._on_leave is not None:
+            self._on_leave(visit)
 
     @contextlib.contextmanager
     def _holding(self, session: Session) -> Iterator[None]:

@@ -1,0 +1,125 @@
+"""The side that measures."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rdmapy._checks import integer
+from rdmapy._waiting import deadline_after, run
+from rdmapy.bench import protocol
+from rdmapy.cm.connector import dial
+from rdmapy.cm.session import QueueSizes
+from rdmapy.errors import CompletionError, ProtocolError
+from rdmapy.ping.series import Statistics
+from rdmapy.verbs.batch import Batch
+from rdmapy.verbs.enums import Access
+from rdmapy.verbs.requests import Read, Write
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+OPERATIONS: dict[str, type[Read | Write]] = {"write": Write, "read": Read}
+# Several batches take turns, so that the adapter has work while Python posts one again.
+_BATCHES, _BATCH_REQUESTS, _BATCH_BYTES = 4, 64, 1 << 20
+_QUEUE_SIZES = QueueSizes(max_send_wr=_BATCHES * _BATCH_REQUESTS, max_recv_wr=1, max_send_sge=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Throughput:
+    operations: int
+    seconds: float
+
+
+class Client:
+    """A connection to a benchmark server, for transfers of up to `largest` bytes."""
+
+    def __init__(
+        self, host: str, port: int, *, largest: int, source: str | None = None, timeout: float
+    ) -> None:
+        integer("the size", largest, 1, protocol.LARGEST_SIZE)
+        self._timeout = timeout
+        self._session = session = run(
+            dial(
+                host, port, _QUEUE_SIZES, lambda session: session, deadline_after(timeout),
+                private_data=protocol.pack_request(largest), source=source,
+            )
+        )  # fmt: skip
+        try:
+            self.peer, self.source = session.peer, session.address[0]
+            self.device, self.path_mtu = session.pd.device.name, session.qp.query().path_mtu
+            self._remote = protocol.unpack_reply(session.name, session.private_data, largest)
+            # On iWARP, the answer to a read is a write by the peer.
+            access = Access.REMOTE_WRITE if session.mailbox.id._is_iwarp else Access.NONE
+            self._local = session.pd.allocate(largest, access)
+            session.on_close(self._local.close)
+        except BaseException:
+            self.close()
+            raise
+
+    def verify(self, size: int) -> None:
+        """Write random bytes and read them back: the speed of a link that corrupts is no use."""
+        view, pattern = self._local[:size].view, os.urandom(size)
+        with self._explaining_failures():
+            view[:] = pattern
+            self._batch("write", size, 1).post().wait(timeout=self._timeout)
+            view[:] = bytes(size)
+            self._batch("read", size, 1).post().wait(timeout=self._timeout)
+        if view.tobytes() != pattern:
+            raise ProtocolError(f"{size} bytes written to {self._session.name} came back changed")
+
+    def latency(self, operation: str, size: int, seconds: float) -> Statistics:
+        """From post to completion, which is a round trip, of one transfer at a time."""
+        batch, statistics = self._batch(operation, size, 1), Statistics()
+        clock, timeout = time.perf_counter, self._timeout
+        end = clock() + seconds
+        with self._explaining_failures():
+            while True:
+                began = clock()
+                batch.post().wait(timeout=timeout)
+                now = clock()
+                statistics.add(now - began)
+                if now >= end:
+                    return statistics
+
+    def throughput(self, operation: str, size: int, seconds: float) -> Throughput:
+        """With the queue kept full for `seconds`, and then drained."""
+        length = max(1, min(_BATCH_REQUESTS, _BATCH_BYTES // size))
+        batches = [self._batch(operation, size, length) for _ in range(_BATCHES)]
+        clock, timeout, posted = time.perf_counter, self._timeout, 0
+        began = clock()
+        with self._explaining_failures():
+            for batch in itertools.cycle(batches):
+                batch.wait(timeout=timeout)  # one that was never posted counts as finished
+                if posted and clock() - began >= seconds:
+                    break
+                batch.post()
+                posted += length
+            for batch in batches:
+                batch.wait(timeout=timeout)
+        return Throughput(posted, clock() - began)
+
+    def _batch(self, operation: str, size: int, length: int) -> Batch:
+        request = OPERATIONS[operation](self._local[:size], self._remote)
+        return self._session.qp.prepare([request] * length)
+
+    @contextlib.contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except CompletionError as error:
+            raise self._session.error(error.work) from None
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
