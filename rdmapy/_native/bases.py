@@ -14,6 +14,10 @@ if TYPE_CHECKING:
         users: int
         closed: bool
 
+        def __enter__(self) -> Any: ...
+
+        def __exit__(self, *exception: object) -> None: ...
+
     class TrackerBase:
         unclaimed: dict[Any, None]
         _eventful: list[Any]
@@ -67,6 +71,9 @@ if TYPE_CHECKING:
             """Like `close`, but a second release raises ClosedError."""
 
         @staticmethod
+        def _address_of(memory: memoryview, /) -> int: ...
+
+        @staticmethod
         def _configure(buffer_class: type, handle_class: type, rank: int, /) -> None: ...
 
     class Entry(Generic[_W]):
@@ -78,7 +85,7 @@ if TYPE_CHECKING:
             """End a lease."""
 
         def lend(self, length: int, lender: object, /) -> _W | None:
-            """Another lease on a busy entry, from its start. None if its region is closed."""
+            """A lease from its start. None if it has been evicted, or its region is closed."""
 
         def index(self, owner: object, access: int, readonly: bool, extent: object, /) -> None:
             """Let `find` find it, and retire the entries of `owner` that lie inside it."""

@@ -215,13 +215,13 @@ static inline Buffer *blank_lease(Shelf *shelf, PyObject *lender)
 	return buffer;
 }
 
-/* Makes `buffer` a lease on `entry`. Gives None if there is no entry, or its region is closed. */
+/* Makes `buffer` a lease on `entry`. Gives None if there is no entry, or it has been closed. */
 static inline PyObject *lend(Buffer *buffer, Entry *entry, uint64_t address, Py_ssize_t length)
 {
 	Hold *hold = (Hold *)buffer->handle;
 	Hold *parent = entry ? (Hold *)PyTuple_GetItem(entry->parents, 0) : NULL;
 
-	if (!parent || parent->closed) {
+	if (!parent || parent->closed || (entry->retired && !entry->leases)) {
 		Py_DECREF((PyObject *)buffer);
 		return ref(Py_None);
 	}
@@ -507,6 +507,17 @@ static PyObject *buffer_exit(Buffer *buffer, PyObject *const *arguments, Py_ssiz
 	return buffer_close(buffer, NULL);
 }
 
+static PyObject *buffer_address_of(PyObject *unused, PyObject *memory)
+{
+	Py_buffer view;
+
+	if (PyObject_GetBuffer(memory, &view, PyBUF_SIMPLE))
+		return NULL;
+	void *address = view.buf;
+	PyBuffer_Release(&view);
+	return PyLong_FromVoidPtr(address);
+}
+
 static void buffer_finalize(Buffer *buffer)
 {
 	PyObject *type, *value, *traceback;
@@ -585,6 +596,7 @@ static PyType_Spec buffer_spec = SPEC(Buffer, Py_TPFLAGS_HAVE_GC,
 		 "Like `close`, but a second release raises ClosedError."},
 		METHOD("__enter__", buffer_enter, METH_NOARGS),
 		METHOD("__exit__", buffer_exit, METH_FASTCALL),
+		METHOD("_address_of", buffer_address_of, METH_O | METH_STATIC),
 		METHOD("_configure", buffer_configure, METH_VARARGS | METH_STATIC),
 		{0}}});
 

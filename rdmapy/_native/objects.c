@@ -84,6 +84,21 @@ static inline bool count_users(PyObject *hold, int change)
 	return closed;
 }
 
+/* `with handle`. Python would let Ctrl-C in at the start of `__exit__`, with the user still counted. */
+static PyObject *hold_enter(Hold *hold, PyObject *unused)
+{
+	if (hold->closed)
+		return PyObject_CallMethod((PyObject *)hold, "check_open", NULL);
+	hold->users++;
+	return ref(hold->pointer ? hold->pointer : Py_None);
+}
+
+static PyObject *hold_exit(Hold *hold, PyObject *const *arguments, Py_ssize_t count)
+{
+	hold->users--;
+	return hold->closed ? PyObject_CallMethod((PyObject *)hold, "settle", NULL) : ref(Py_None);
+}
+
 /* Collecting */
 
 /* Runs no Python code, so work finishes in order whichever threads are collecting. */
@@ -409,6 +424,10 @@ static PyType_Spec hold_spec = SPEC(Hold, Py_TPFLAGS_HAVE_GC,
 	{Py_tp_traverse, hold_traverse},
 	{Py_tp_clear, hold_clear},
 	{Py_tp_dealloc, hold_dealloc},
+	{Py_tp_methods, (PyMethodDef[]){
+		METHOD("__enter__", hold_enter, METH_NOARGS),
+		METHOD("__exit__", hold_exit, METH_FASTCALL),
+		{0}}},
 	{Py_tp_members, (PyMemberDef[]){
 		MEMBER(Hold, "users", users, T_PYSSIZET, 0),
 		MEMBER(Hold, "closed", closed, T_BOOL, 0),

@@ -8,21 +8,21 @@ from collections.abc import Sequence
 
 from rdmapy._checks import BytesLike, instance, integer
 from rdmapy._waiting import Exchange, deadline_after, run
-from rdmapy.buffers.mapping import Grant, Mapping, Slots
+from rdmapy.buffers.mapping import FastRegMapping, Grant, Slots
 from rdmapy.buffers.placement import Placer, Segment
 from rdmapy.errors import PoolExhausted
 from rdmapy.verbs.buffer import Buffer, RekeyedRegion
 from rdmapy.verbs.enums import Access, Opcode, QPType
 from rdmapy.verbs.handle import Handle, Rank, Resource
 from rdmapy.verbs.queue_pair import QueuePair
-from rdmapy.verbs.registration import register_range
-from rdmapy.verbs.remote import RemoteBuffer
+from rdmapy.verbs.registration import access_of, register_range
 from rdmapy.verbs.tracker import CLAIMED
 from rdmapy.verbs.window import NativeWindow, window_rights
 from rdmapy.verbs.work import Work
 
+_LOCAL_WRITE = int(Access.LOCAL_WRITE)
 _PEER_WRITES = int(Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
-_ACCESS = tuple(map(Access, range(16)))  # making a flag costs thousands of instructions
+_BIND = Opcode.BIND
 _MOST_SLOTS = 1 << 24  # the rest of a key is its index
 
 
@@ -73,7 +73,7 @@ class FastRegPool(Resource):
             raise ValueError("a UD queue pair has no reads or writes, so it has no use for keys")
         device = self._pd._device
         self._uses_windows = bool(use_windows) and device.limits.has_windows
-        self._maps = self._bounces = 0
+        self._hits = self._misses = self._bounces = 0
         self._slots = Slots(self._count, qp._recv.tracker, device._trackers.collect)
         self._placer = placer = Placer(self._pd, max_bytes, self._uses_windows)
         # The keys are its children. The mappings are not: work on the queue pair may hold them.
@@ -94,11 +94,9 @@ class FastRegPool(Resource):
     @property
     def stats(self) -> FastRegStats:
         """The counters, as they are now."""
-        registered = self._placer.in_place._misses + self._placer.bounces._misses
-        misses = min(registered, self._maps) if self._uses_windows else self._maps
         return FastRegStats(
-            hits=self._maps - misses,
-            misses=misses,
+            hits=self._hits,
+            misses=self._misses,
             bounces=self._bounces,
             remote_invalidations=self._slots.remote_invalidations,
             in_use=self._count - len(self._slots.free),
@@ -111,7 +109,7 @@ class FastRegPool(Resource):
         *,
         timeout: float | None = 0,
         bind_timeout: float | None = None,
-    ) -> Mapping:
+    ) -> FastRegMapping:
         """Open `memory` to the peer as one range, `mapping.remote`. The key works on return.
 
         Args:
@@ -134,13 +132,13 @@ class FastRegPool(Resource):
     def evict(self, memory: BytesLike) -> None:
         """Let go of the object that `memory` is a part of, as soon as no mapping has it."""
         self._handle.check_open()
-        self._placer.in_place.evict(memory)
+        self._placer.objects.evict(memory)
 
     def clear(self) -> None:
         """Let go of every object and bounce buffer, each as soon as no mapping has it."""
         self._handle.check_open()
-        self._placer.in_place.clear()
-        self._placer.bounces.clear()
+        for cache in self._placer.caches:
+            cache.clear()
 
     def _map(
         self,
@@ -148,7 +146,7 @@ class FastRegPool(Resource):
         access: Access,
         deadline: float,
         bind_timeout: float | None,
-    ) -> Exchange[Mapping]:
+    ) -> Exchange[FastRegMapping]:
         """`map` as an exchange."""
         while True:
             try:
@@ -169,7 +167,7 @@ class FastRegPool(Resource):
 
     def _start(
         self, memory: Segment | Sequence[Segment], access: Access
-    ) -> tuple[Mapping, Work | None]:
+    ) -> tuple[FastRegMapping, Work | None]:
         """`map` without any waiting, and the bind if there is one. `poll` never reports that.
 
         Until the bind has finished, the key may only go out in a send on the same queue pair, and
@@ -198,7 +196,10 @@ class FastRegPool(Resource):
                 placement.copy_to = ()
                 grant.close()
                 raise
-        self._maps += 1
+        if placement.registered or bind is None:
+            self._misses += 1
+        else:
+            self._hits += 1
         self._bounces += placement.bounced
         return mapping, bind
 
@@ -215,21 +216,20 @@ class FastRegPool(Resource):
 
     def _bind(
         self, grant: Grant, window: NativeWindow, rights: int, buffers: list[Buffer]
-    ) -> tuple[Mapping, Work]:
+    ) -> tuple[FastRegMapping, Work]:
         with window.handle:
             key = window.next_key()
             grant.guard(window.handle, key)
             mapping = self._mapping(grant, rights, buffers)
-            remote = RemoteBuffer(mapping._address, mapping._length, key)
-            request = window.encode_bind(mapping, remote, rights, 0)
-            bind = self._qp._send.post(Opcode.BIND, mapping, remote, grant, request, CLAIMED, None)
+            request = window.encode_bind(mapping, key, rights, 0)
+            bind = self._qp._send.post(_BIND, mapping, None, grant, request, CLAIMED, None)
             window.bound_to(key)
         return mapping, bind
 
-    def _register(self, grant: Grant, rights: int, buffers: list[Buffer]) -> Mapping:
+    def _register(self, grant: Grant, rights: int, buffers: list[Buffer]) -> FastRegMapping:
         # A region for the key alone, so that local work cannot hold up its deregistration.
         placement = grant.placement
-        flags = rights | bool(rights & _PEER_WRITES)
+        flags = rights | _LOCAL_WRITE if rights & _PEER_WRITES else rights
         key = Handle("key", None, grant.on_key_dead, (self._handle,), Rank.WINDOW)
         try:
             with key:
@@ -243,14 +243,14 @@ class FastRegPool(Resource):
         grant.check_open()
         return self._mapping(grant, rights, buffers)
 
-    def _mapping(self, grant: Grant, rights: int, buffers: list[Buffer]) -> Mapping:
+    def _mapping(self, grant: Grant, rights: int, buffers: list[Buffer]) -> FastRegMapping:
         placement = grant.placement
-        access = _ACCESS[rights | placement.region.domain & 1]
+        access = access_of(rights | placement.region.domain & _LOCAL_WRITE)
         region = RekeyedRegion(placement.region, grant.rkey, access)
-        return Mapping(region, grant, placement.address, placement.length, (self, buffers))
+        return FastRegMapping(region, grant, placement.address, placement.length, (self, buffers))
 
 
-def _abandon(mapping: Mapping, bind: Work | None) -> None:
+def _abandon(mapping: FastRegMapping, bind: Work | None) -> None:
     """Nobody has seen the key, so it can outlast its bind. Revoking it sooner would fail the QP."""
     grant = mapping._handle
     grant.placement.copy_to = ()

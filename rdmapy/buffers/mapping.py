@@ -45,7 +45,7 @@ class Grant(Handle):
         self._key: Handle | None = None
         self._key_lives = self.invalidated = False
         self.rkey = -1
-        super().__init__("mapping", None, self._end, placement.handles)
+        super().__init__("mapping", None, self._end, tuple(placement.handles))
 
     def guard(self, key: Handle, rkey: int) -> None:
         """Closing `key` revokes `rkey`, and has to end in a call of `on_key_dead`."""
@@ -105,7 +105,7 @@ class Grant(Handle):
             self._slots.put(self._window)
 
 
-class Mapping(Buffer):
+class FastRegMapping(Buffer):
     """What `FastRegPool.map` gives: a buffer whose `rkey` opens these bytes and no others.
 
     Releasing it revokes the key, and then copies bounced data back if the peer could write.

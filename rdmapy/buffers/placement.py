@@ -3,37 +3,57 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from rdmapy._checks import BytesLike, byte_view
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.registration_cache import RegistrationCache
+from rdmapy.buffers.twins import TwinCache
 from rdmapy.errors import RegistrationError
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
-from rdmapy.verbs.handle import Handle
 from rdmapy.verbs.registration import memory_address
+from rdmapy.verbs.window import checks_window_range
 
 Segment: TypeAlias = Buffer | BytesLike
 
-_MW_BIND = int(Access.MW_BIND)
+_LOCAL_WRITE, _MW_BIND = int(Access.LOCAL_WRITE), int(Access.MW_BIND)
 _MAX_ENTRIES = 1024
 
 
 class Placement:
     """Where the segments can be reached, and what to do when that is over."""
 
-    __slots__ = ("address", "bounced", "copy_to", "handles", "lease", "length", "region")
+    __slots__ = (
+        "address",
+        "bounced",
+        "copy_to",
+        "handles",
+        "leases",
+        "length",
+        "region",
+        "registered",
+    )
 
-    def __init__(
-        self, region: Region, address: int, length: int, handles: tuple[Handle, ...]
-    ) -> None:
-        self.region, self.address, self.length, self.handles = region, address, length, handles
-        self.lease: Buffer | None = None
-        self.bounced = False
+    region: Region
+    address: int
+    length: int
+
+    def __init__(self, buffers: list[Buffer]) -> None:
+        # Closing any of these ends the mapping.
+        self.handles = {buffer._handle: None for buffer in buffers}
+        self.leases: list[Buffer] = []
+        self.bounced = self.registered = False
         self.copy_to: Sequence[memoryview] = ()
+
+    def move_to(self, lease: Buffer) -> None:
+        self.leases.append(lease)
+        region = lease._region
+        self.registered, region.is_new = self.registered or region.is_new, False
+        self.handles[lease._handle] = None
+        self.region, self.address, self.length = region, lease._address, lease._length
 
     def end(self) -> None:
         """The peer must have lost its access."""
@@ -43,9 +63,8 @@ class Placement:
                 view[:] = bounce[start : start + len(view)]
                 start += len(view)
         self.copy_to = ()
-        if self.lease is not None:
-            self.lease.close()
-            self.lease = None
+        while self.leases:
+            self.leases.pop().close()
 
 
 class Placer:
@@ -53,95 +72,97 @@ class Placer:
 
     def __init__(self, pd: ProtectionDomain, max_bytes: int, for_windows: bool) -> None:
         self._domain, self._for_windows = pd._number, for_windows
-        self.in_place = RegistrationCache(pd, max_bytes=max_bytes, max_entries=_MAX_ENTRIES)
-        self.in_place._for_windows = for_windows
+        self._needs_exact_region = for_windows and not checks_window_range(pd)
+        self.objects = RegistrationCache(pd, max_bytes=max_bytes, max_entries=_MAX_ENTRIES)
+        self.objects._for_windows = for_windows
         access = Access.MW_BIND if for_windows else Access.NONE
-        self.bounces = BufferCache(pd, max_idle_bytes=max_bytes, access=access)
-        self.in_place._closes_quietly = self.bounces._closes_quietly = True
-        self._watched: set[Handle] = set()
+        self._bounces = BufferCache(pd, max_idle_bytes=max_bytes, access=access)
+        self._twins = TwinCache(pd, int(access), _MAX_ENTRIES)
+        self.caches = (self._twins, self.objects, self._bounces)
+        for cache in self.caches:
+            cache._closes_quietly = True
 
     def close(self) -> None:
-        self.in_place.close()
-        self.bounces.close()
+        for cache in self.caches:
+            cache.close()
 
     def place(
         self, segments: Sequence[Segment], buffers: list[Buffer], peer_writes: bool
     ) -> Placement:
         """`buffers` are those of the segments that are registered already."""
-        handles = tuple(dict.fromkeys([buffer._handle for buffer in buffers])) if buffers else ()
         for buffer in buffers:
             buffer._handle.check_open()
-            if peer_writes and not buffer._region.domain & 1:
+            if peer_writes and not buffer._region.domain & _LOCAL_WRITE:
                 raise ValueError("memory is read-only, but has to be written to")
-        if buffers and len(buffers) == len(segments) and (length := self._run_length(buffers)):
-            return Placement(buffers[0]._region, buffers[0]._address, length, handles)
+        placement = Placement(buffers)
         views: list[memoryview] = []
         try:
+            if len(buffers) == len(segments) and self._use_buffers(placement, buffers):
+                return placement
             for segment in segments:
-                view = self._view_of(segment, peer_writes)
-                if view:
+                if view := _view_of(segment, peer_writes):
                     views.append(view)
             if not views:
                 raise ValueError("memory is empty, and a mapping needs at least one byte")
-            lease = self._register(views)
-            bounced = lease is None
-            if lease is None:
-                lease = self._copy(views)
+            if buffers or not self._use_object(placement, views):
+                self._bounce(placement, views)
+                placement.copy_to = views if peer_writes else ()
         except BaseException:
+            placement.end()
             for view in views:
                 view.release()  # or the traceback would keep its object from being resized
             raise
-        placement = Placement(
-            lease._region, lease._address, lease._length, (*handles, lease._handle)
-        )
-        placement.lease, placement.bounced = lease, bounced
-        if bounced and peer_writes:
-            placement.copy_to = views
-        elif not bounced:
-            for buffer in buffers:
-                self._evict_with(buffer._region)
         return placement
 
-    def _run_length(self, buffers: list[Buffer]) -> int:
-        """The total length, if they follow each other in a region that is usable as it is."""
-        region, start = buffers[0]._region, buffers[0]._address
-        usable = int(region.access) & _MW_BIND if self._for_windows else region.memory is not None
-        if not usable or region.domain >> 1 != self._domain:
-            return 0
-        end = start
+    def _use_buffers(self, placement: Placement, buffers: list[Buffer]) -> bool:
+        """Place them where they are, if they follow each other in one region."""
+        region, start, end = None, 0, 0
         for buffer in buffers:
-            if buffer._length and (buffer._region is not region or buffer._address != end):
-                return 0
+            if not buffer._length:
+                continue
+            if region is None:
+                region, start, end = buffer._region, buffer._address, buffer._address
+            if buffer._region is not region or buffer._address != end:
+                return False
             end += buffer._length
-        return end - start
+        if region is None:
+            return False
+        placement.region, placement.address, placement.length = region, start, end - start
+        has_view = region.memory is not None
+        suits = int(region.access) & _MW_BIND if self._for_windows else has_view
+        if suits and region.domain >> 1 == self._domain:
+            self._narrow(placement)
+            return True
+        return has_view and _use(placement, self._twins.acquire, region, start, end - start)
 
-    @staticmethod
-    def _view_of(segment: Segment, writable: bool) -> memoryview:
-        if not isinstance(segment, Buffer):
-            return byte_view("memory", segment, writable=writable)
-        if segment._region.memory is None:
-            raise ValueError(
-                "a bare address or a dma-buf can be mapped only in one piece, with Access.MW_BIND, "
-                "and on a device that has memory windows"
-            )
-        return segment.view
-
-    def _register(self, views: list[memoryview]) -> Buffer | None:
+    def _use_object(self, placement: Placement, views: list[memoryview]) -> bool:
+        """Place them where they are, if they follow each other in one object."""
         merged = views[0] if len(views) == 1 else self._merge(views)
-        if merged is None:
-            return None
-        try:
-            return self.in_place.acquire(merged)
-        except RegistrationError as error:
-            if error.errno == errno.EFAULT:  # such as read-only pages, which no window can have
-                return None
-            raise
-        finally:
-            merged = None
+        if merged is None or not _use(placement, self.objects.acquire, merged):
+            return False
+        self._narrow(placement)
+        return True
+
+    def _bounce(self, placement: Placement, views: list[memoryview]) -> None:
+        lease = self._bounces.acquire(sum(map(len, views)))
+        placement.move_to(lease)
+        placement.bounced = True
+        # Also when the peer will only write: what it leaves out must come back as it was, and not
+        # as whatever the bounce buffer held before.
+        bounce, start = lease.view, 0
+        for view in views:
+            bounce[start : start + len(view)] = view
+            start += len(view)
+        self._narrow(placement)
+
+    def _narrow(self, placement: Placement) -> None:
+        region, length = placement.region, placement.length
+        if self._needs_exact_region and length != region.size:
+            placement.move_to(self._twins.acquire(region, placement.address, length))
 
     def _merge(self, views: list[memoryview]) -> memoryview | None:
         """One view for all, if they are parts of one object that follow each other."""
-        owner_of = self.in_place._owner_of
+        owner_of = self.objects._owner_of
         owner = owner_of(views[0])
         if any(owner_of(view) is not owner for view in views[1:]):
             return None
@@ -160,26 +181,23 @@ class Placer:
         merged = whole[start - base : end - base]
         return merged.toreadonly() if readonly else merged
 
-    def _copy(self, views: list[memoryview]) -> Buffer:
-        # Also when the peer will only write: what it leaves out must come back as it was, and not
-        # as whatever the bounce buffer held before.
-        lease = self.bounces.acquire(sum(map(len, views)))
-        bounce, start = lease.view, 0
-        for view in views:
-            bounce[start : start + len(view)] = view
-            start += len(view)
-        return lease
 
-    def _evict_with(self, region: Region) -> None:
-        """A second registration of a buffer's memory must not outlive the first."""
-        handle, memory, cache, watched = region.handle, region.memory, self.in_place, self._watched
-        if handle in watched or memory is None:
-            return
-        owner = cache._owner_of(memory)
+def _use(placement: Placement, acquire: Callable[..., Buffer], *arguments: object) -> bool:
+    try:
+        placement.move_to(acquire(*arguments))
+    except RegistrationError as error:
+        if error.errno == errno.EFAULT:  # such as read-only pages, which no window can have
+            return False
+        raise
+    return True
 
-        def evict() -> None:
-            watched.discard(handle)
-            cache._evict(owner)
 
-        watched.add(handle)
-        Handle("second registration", None, evict, (handle, cache._handle))
+def _view_of(segment: Segment, writable: bool) -> memoryview:
+    if not isinstance(segment, Buffer):
+        return byte_view("memory", segment, writable=writable)
+    if segment._region.memory is None:
+        raise ValueError(
+            "a bare address or a dma-buf can be mapped only in one piece, with Access.MW_BIND, "
+            "and on a device that has memory windows"
+        )
+    return segment.view

@@ -20,17 +20,9 @@ class Region:
     """One registration, shared by all the buffers that lie in it."""
 
     __slots__ = (
-        "access",
-        "address",
-        "domain",
-        "handle",
-        "lkey",
-        "memory",
-        "native",
-        "reap",
-        "rkey",
-        "size",
-    )
+        "access", "address", "domain", "handle", "is_new", "lkey", "memory", "native", "reap",
+        "rkey", "size",
+    )  # fmt: skip
 
     address: int
     size: int
@@ -41,6 +33,7 @@ class Region:
     native: int  # the address of its struct ibv_mr
     handle: Handle
     memory: memoryview | None  # the export that keeps the memory in place
+    is_new: bool  # until the first mapping of it has counted its registration
     reap: Callable[[], None]  # collects finished work, which may be all that holds a buffer
 
 

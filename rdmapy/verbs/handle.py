@@ -80,18 +80,6 @@ class Handle(HoldBase):
                 self.close()
                 raise parent.closed_error()
 
-    def __enter__(self) -> Pointer:
-        self.users += 1
-        if self.closed:
-            self.__exit__()
-            raise self.closed_error()
-        return self.pointer
-
-    def __exit__(self, *exception: object) -> None:
-        self.users -= 1
-        if self.closed:
-            self.settle()
-
     def check_open(self) -> None:
         if self.closed:
             raise self.closed_error()
@@ -127,6 +115,9 @@ class Handle(HoldBase):
             if result and (code := error_number(result)) != errno.EIO:
                 _undestroyed.append(destroy)
                 _log.warning("cannot destroy the %s: %s", self.name, os.strerror(code))
+        except BaseException:
+            _undestroyed.append(destroy)  # Ctrl-C: it may not have got as far as the device
+            raise
         finally:
             for parent in self.parents:
                 del parent.children[self]

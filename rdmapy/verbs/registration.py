@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import mmap
 from typing import TYPE_CHECKING, Protocol
 
@@ -26,6 +27,8 @@ _NEEDS_WRITABLE = int(
     Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC | Access.MW_BIND
 )
 
+access_of = functools.cache(Access)  # making a flag costs thousands of instructions
+
 
 class Cache(Protocol):
     idle_bytes: int
@@ -38,15 +41,14 @@ caches: dict[Cache, None] = {}
 
 
 def check_access(access: Access) -> int:
-    flags = unsigned("access", access, 32)
+    flags = int(access) if type(access) is Access else unsigned("access", access, 32)
     if flags & ~_KNOWN:
         raise ValueError(f"access has unknown bits: {flags & ~_KNOWN:#x}")
     return flags
 
 
 def memory_address(view: memoryview) -> int:
-    with ffi.from_buffer(view) as pointer:
-        return address_of(pointer)
+    return Buffer._address_of(view)
 
 
 def register(pd: ProtectionDomain, memory: BytesLike, access: Access) -> Buffer:
@@ -128,10 +130,13 @@ def register_range(
 ) -> Region:
     with parent:
         domain, start = pd._handle.pointer, ffi.cast("void *", address)
+        retried = False
         while not (mr := lib.ibv_reg_mr_iova2(domain, start, size, address, flags)):
             code = error_number(-1)
-            if code != errno.ENOMEM or not _make_room(pd, size):
+            # Once even if nothing was idle: finishing work may have deregistered something.
+            if code != errno.ENOMEM or (not _make_room(pd, size) and retried):
                 raise _explain(pd, code, size, flags)
+            retried = True
         return _wrap(pd, mr, address, size, flags, memory, parent)
 
 
@@ -179,9 +184,9 @@ def _wrap(
     region = Region()
     region.size, region.native = size, address_of(mr)
     region.address, region.lkey, region.rkey = address, mr.lkey, mr.rkey
-    region.access = Access(flags)
+    region.access = access_of(flags)
     region.domain = pd._number << 1 | flags & _LOCAL_WRITE
-    region.memory = memory
+    region.memory, region.is_new = memory, True
     region.reap = pd._device._trackers.collect
 
     def deregister() -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rdmapy._checks import instance, unsigned
-from rdmapy._native import address_of, created, lib
+from rdmapy._native import address_of, check, created, ffi, lib
 from rdmapy.errors import VerbsError
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access, Opcode
@@ -24,6 +25,9 @@ _REMOTE_WRITES = int(Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 _REMOTE = _REMOTE_WRITES | int(Access.REMOTE_READ)
 _MW_BIND = int(Access.MW_BIND)
 _FENCE_OR_UNSIGNALED = 2  # bits
+_BIND = int(Opcode.BIND)
+_pack_remote = struct.Struct("=QQI").pack  # the `remote` member of a request in post.c
+_SOFTWARE_VENDORS = (0, 0xFFFFFF)
 
 
 # The last key byte that each window index was bound with. An adapter may give a new window the
@@ -32,10 +36,18 @@ _last_key_bytes = bytearray(4093)
 
 
 def window_rights(access: Access) -> int:
-    rights = unsigned("access", access, 32)
+    rights = int(access) if type(access) is Access else unsigned("access", access, 32)
     if not rights or rights & ~_REMOTE:
         raise ValueError("access must be REMOTE_READ, REMOTE_WRITE or REMOTE_ATOMIC, and no more")
     return rights
+
+
+def checks_window_range(pd: ProtectionDomain) -> bool:
+    """Soft-RoCE checks an access against the window's region, but not against the window."""
+    attributes = ffi.new("struct ibv_device_attr *")
+    with pd._device._handle as context:
+        check(lib.ibv_query_device(context, attributes), f"query {pd._device.name}")
+    return attributes.vendor_id not in _SOFTWARE_VENDORS
 
 
 class NativeWindow:
@@ -61,10 +73,9 @@ class NativeWindow:
         _last_key_bytes[place] = byte
         return self.key & ~0xFF | byte
 
-    def encode_bind(self, local: Buffer, remote: RemoteBuffer, rights: int, flags: int) -> bytes:
-        mr = local._region.native
-        header = pack_header(Opcode.BIND, flags, 0, remote.rkey, self.address, mr, rights)
-        return header + remote._remote
+    def encode_bind(self, local: Buffer, key: int, rights: int, flags: int) -> bytes:
+        header = pack_header(_BIND, flags, 0, key, self.address, local._region.native, rights)
+        return header + _pack_remote(local._address, local._length, key)
 
     def bound_to(self, key: int) -> None:
         """The next bind has to present this key, and providers do not store it."""
@@ -121,7 +132,11 @@ class _Binding(Handle):
 
 
 class MemoryWindow(Resource):
-    """Bind it with `QueuePair.post_bind`. Closing it revokes its key at once."""
+    """Bind it with `QueuePair.post_bind`. Closing it revokes its key at once.
+
+    On Soft-RoCE its key opens the whole region, whatever range it was bound to. `FastRegPool`
+    makes up for that.
+    """
 
     def __init__(self, pd: ProtectionDomain) -> None:
         self._pd = pd
@@ -176,7 +191,7 @@ class MemoryWindow(Resource):
             if self.bound:
                 raise ValueError("the memory window is still bound; invalidate it first")
             remote = RemoteBuffer(local._address, local._length, self._native.next_key())
-            request = self._native.encode_bind(local, remote, rights, flags)
+            request = self._native.encode_bind(local, remote.rkey, rights, flags)
             self._binding = binding = _Binding(self, qp, local, remote)
             work = self._post(qp, Opcode.BIND, local, binding, request, flags, context)
             self._native.bound_to(remote.rkey)
