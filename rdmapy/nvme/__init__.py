@@ -6,6 +6,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rdmapy.nvme.host.controller import Controller, connect
+    from rdmapy.nvme.host.discovery import discover
+    from rdmapy.nvme.host.errors import CommandError, ConnectRejected, VerificationError
+    from rdmapy.nvme.host.load.result import Latency, LoadResult
+    from rdmapy.nvme.host.namespace import Namespace
+    from rdmapy.nvme.host.queue import Queue, open_queue
+    from rdmapy.nvme.host.request import Request
+    from rdmapy.nvme.target.catalog import TargetNamespace
+    from rdmapy.nvme.target.match import CommandMatch
+    from rdmapy.nvme.target.records import SeenCommand, SeenRequest
+    from rdmapy.nvme.target.rules import Rule
+    from rdmapy.nvme.target.target import Target
     from rdmapy.nvme.wire.admin import AsyncEvent
     from rdmapy.nvme.wire.cm import CMReply, CMRequest, CMStatus
     from rdmapy.nvme.wire.command import Command
@@ -16,7 +28,7 @@ if TYPE_CHECKING:
     from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog
     from rdmapy.nvme.wire.namespaces import NamespaceDescriptors
     from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
-    from rdmapy.nvme.wire.opcodes import AdminOpcode, Feature, IOOpcode, LogPage
+    from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, Feature, IOOpcode, LogPage
     from rdmapy.nvme.wire.properties import Property
     from rdmapy.nvme.wire.sgl import InCapsuleSGL, KeyedSGL
     from rdmapy.nvme.wire.stamp import BadBlock, BlockFault
@@ -33,24 +45,43 @@ __all__ = [
     "CMRequest",
     "CMStatus",
     "Command",
+    "CommandError",
+    "CommandMatch",
     "Completion",
     "ConnectCommand",
     "ConnectData",
+    "ConnectRejected",
+    "Controller",
     "ControllerInfo",
     "DiscoveryEntry",
     "ErrorLogEntry",
+    "FabricsType",
     "Feature",
     "IOOpcode",
     "InCapsuleSGL",
     "KeyedSGL",
+    "Latency",
+    "LoadResult",
     "LogPage",
+    "Namespace",
     "NamespaceDescriptors",
     "NamespaceInfo",
     "Property",
+    "Queue",
+    "Request",
+    "Rule",
+    "SeenCommand",
+    "SeenRequest",
     "SmartLog",
     "Status",
     "SubsystemType",
+    "Target",
+    "TargetNamespace",
     "Transport",
+    "VerificationError",
+    "connect",
+    "discover",
+    "open_queue",
 ]
 
 # Each name is imported at first use, so that a script pays only for the parts that it needs.
@@ -64,25 +95,44 @@ _MODULES = {
     "CMRequest": "wire.cm",
     "CMStatus": "wire.cm",
     "Command": "wire.command",
+    "CommandError": "host.errors",
+    "CommandMatch": "target.match",
     "Completion": "wire.completion",
     "ConnectCommand": "wire.connect",
     "ConnectData": "wire.connect",
+    "ConnectRejected": "host.errors",
+    "Controller": "host.controller",
     "ControllerInfo": "wire.identify",
     "DISCOVERY_NQN": "wire.nqn",
     "DiscoveryEntry": "wire.discovery",
     "ErrorLogEntry": "wire.logs",
+    "FabricsType": "wire.opcodes",
     "Feature": "wire.opcodes",
     "IOOpcode": "wire.opcodes",
     "InCapsuleSGL": "wire.sgl",
     "KeyedSGL": "wire.sgl",
+    "Latency": "host.load.result",
+    "LoadResult": "host.load.result",
     "LogPage": "wire.opcodes",
+    "Namespace": "host.namespace",
     "NamespaceDescriptors": "wire.namespaces",
     "NamespaceInfo": "wire.identify",
     "Property": "wire.properties",
+    "Queue": "host.queue",
+    "Request": "host.request",
+    "Rule": "target.rules",
+    "SeenCommand": "target.records",
+    "SeenRequest": "target.records",
     "SmartLog": "wire.logs",
     "Status": "wire.status",
     "SubsystemType": "wire.discovery",
+    "Target": "target.target",
+    "TargetNamespace": "target.catalog",
     "Transport": "wire.discovery",
+    "VerificationError": "host.errors",
+    "connect": "host.controller",
+    "discover": "host.discovery",
+    "open_queue": "host.queue",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

@@ -1,0 +1,151 @@
+"""`rdmapy.nvme` with `await`: the same calls, arguments and errors. Cancelling is like a timeout.
+
+Records, constants and errors are those of `rdmapy.nvme`.
+"""
+
+from __future__ import annotations
+
+from rdmapy.aio._driver import drive
+from rdmapy.aio._face import Face
+from rdmapy.aio._nvme_members import (
+    awaited,
+    awaited_as,
+    awaited_function,
+    called,
+    called_as,
+    opening,
+    shared,
+)
+from rdmapy.nvme.host import controller, discovery, namespace, queue, request
+from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, exchange_of
+
+__all__ = ["Controller", "Namespace", "Queue", "Request", "connect", "discover", "open_queue"]
+
+
+class Request:
+    """`rdmapy.nvme.Request` with `await`."""
+
+    def __init__(self, blocking: request.Request) -> None:
+        self._blocking = blocking
+
+    command = shared(request.Request.command)
+    queue_id = shared(request.Request.queue_id)
+    done = shared(request.Request.done)
+    completion = shared(request.Request.completion)
+    status = shared(request.Request.status)
+    result = shared(request.Request.result)
+    data = shared(request.Request.data)
+
+    async def wait(self, *, check: bool = True, timeout: float | None = DEFAULT_TIMEOUT) -> Request:
+        """Wait for the answer. If this is cancelled, the command is still outstanding."""
+        await drive(exchange_of(request.Request.wait)(self._blocking, check=check, timeout=timeout))
+        return self
+
+    def __repr__(self) -> str:
+        return f"<asyncio {repr(self._blocking)[1:]}"
+
+
+class Queue(Face[queue.Queue]):
+    """`rdmapy.nvme.Queue` with `await`."""
+
+    queue_id = shared(queue.Queue.queue_id)
+    depth = shared(queue.Queue.depth)
+    outstanding = shared(queue.Queue.outstanding)
+    connected = shared(queue.Queue.connected)
+    reply = shared(queue.Queue.reply)
+    pd = shared(queue.Queue.pd)
+    history = shared(queue.Queue.history)
+
+    submit = called_as(Request, queue.Queue.submit)
+    submit_capsule = called_as(Request, queue.Queue.submit_capsule)
+    execute = awaited_as(Request, queue.Queue.execute)
+    connect = awaited(queue.Queue.connect)
+    enable = awaited(queue.Queue.enable)
+    get_property = awaited(queue.Queue.get_property)
+    set_property = awaited(queue.Queue.set_property)
+
+
+class Namespace:
+    """`rdmapy.nvme.Namespace` with `await`. Tasks beyond the queue's depth wait for their turn."""
+
+    def __init__(self, blocking: namespace.Namespace) -> None:
+        self._blocking = blocking
+
+    nsid = shared(namespace.Namespace.nsid)
+    block_size = shared(namespace.Namespace.block_size)
+    blocks = shared(namespace.Namespace.blocks)
+    info = shared(namespace.Namespace.info)
+
+    descriptors = awaited(namespace.Namespace.descriptors)
+    read = awaited(namespace.Namespace.read)
+    read_into = awaited(namespace.Namespace.read_into)
+    write = awaited(namespace.Namespace.write)
+    compare = awaited(namespace.Namespace.compare)
+    flush = awaited(namespace.Namespace.flush)
+    write_zeroes = awaited(namespace.Namespace.write_zeroes)
+    deallocate = awaited(namespace.Namespace.deallocate)
+    submit_read = called_as(Request, namespace.Namespace.submit_read)
+    submit_read_into = called_as(Request, namespace.Namespace.submit_read_into)
+    submit_write = called_as(Request, namespace.Namespace.submit_write)
+    run_load = awaited(namespace.Namespace.run_load)
+    verify = awaited(namespace.Namespace.verify)
+
+    def __repr__(self) -> str:
+        return f"<asyncio {repr(self._blocking)[1:]}"
+
+
+class Controller(Face[controller.Controller]):
+    """`rdmapy.nvme.Controller` with `await`. `async with` ends in `aclose`."""
+
+    connected = shared(controller.Controller.connected)
+    info = shared(controller.Controller.info)
+    max_transfer = shared(controller.Controller.max_transfer)
+    host_nqn = shared(controller.Controller.host_nqn)
+    pd = shared(controller.Controller.pd)
+
+    @property
+    def admin(self) -> Queue:
+        """The admin queue, for raw commands and properties. A reconnect replaces it."""
+        return Queue(self._blocking.admin)
+
+    @property
+    def io_queues(self) -> tuple[Queue, ...]:
+        """The I/O queues that the controller granted, from id 1. A reconnect replaces them."""
+        return tuple(map(Queue, self._blocking.io_queues))
+
+    namespace = awaited_as(Namespace, controller.Controller.namespace)
+    namespace_ids = awaited(controller.Controller.namespace_ids)
+    log_page = awaited(controller.Controller.log_page)
+    error_log = awaited(controller.Controller.error_log)
+    smart_log = awaited(controller.Controller.smart_log)
+    discovery_log = awaited(controller.Controller.discovery_log)
+    get_feature = awaited(controller.Controller.get_feature)
+    set_feature = awaited(controller.Controller.set_feature)
+    get_event = awaited(controller.Controller.get_event)
+    pause_keep_alive = called(controller.Controller.pause_keep_alive)
+    resume_keep_alive = called(controller.Controller.resume_keep_alive)
+    disconnect = called(controller.Controller.disconnect)
+    reconnect = awaited(controller.Controller.reconnect)
+    reset = awaited(controller.Controller.reset)
+
+    async def abort(self, request: Request, *, timeout: float | None = DEFAULT_TIMEOUT) -> bool:
+        """Ask for a command to be aborted, and return whether it was. It is answered either way."""
+        inner = request._blocking if isinstance(request, Request) else request
+        abort = exchange_of(controller.Controller.abort)
+        return await drive(abort(self._blocking, inner, timeout=timeout))
+
+    async def aclose(self) -> None:
+        """Shut the controller down, and close it."""
+        await drive(exchange_of(controller.Controller.close)(self._blocking))
+
+    def close(self) -> None:
+        """Close it at once, with no shutdown."""
+        self._blocking._handle.close()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+connect = opening(Controller, controller.connect)
+open_queue = opening(Queue, queue.open_queue)
+discover = awaited_function(discovery.discover)

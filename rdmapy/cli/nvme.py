@@ -1,0 +1,22 @@
+"""`rdmapy nvme`: the commands for NVMe over Fabrics."""
+
+from __future__ import annotations
+
+import click
+
+from rdmapy.cli import nvme_discover, nvme_identify, nvme_perf, nvme_serve
+
+
+@click.group("nvme")
+def command() -> None:
+    """Examine and load an NVMe-oF target, or be one.
+
+    \b
+    Examples:
+      rdmapy nvme discover -a 192.0.2.7
+      rdmapy nvme perf -a 192.0.2.7 -n nqn.2026-12.com.example:disk
+    """
+
+
+for _module in (nvme_discover, nvme_identify, nvme_perf, nvme_serve):
+    command.add_command(_module.command)

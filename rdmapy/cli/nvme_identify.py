@@ -1,0 +1,71 @@
+"""`rdmapy nvme identify`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rdmapy._text import escape
+from rdmapy.cli._nvme_options import plain, subsystem_option, target_options
+from rdmapy.cli.output import print_json, reporting_errors
+
+if TYPE_CHECKING:
+    from rdmapy import nvme
+
+
+@click.command("identify")
+@subsystem_option
+@target_options
+@click.option("--nsid", type=int, metavar="NSID", help="Show only this namespace.")
+def command(as_json: bool, nsid: int | None, **options: Any) -> None:
+    """Describe a subsystem's controller and namespaces. --json has every field.
+
+    \b
+    Example:
+      rdmapy nvme identify -a 192.0.2.7 -n nqn.2026-12.com.example:disk
+    """
+    from rdmapy import nvme
+
+    timeout = options["timeout"]
+    with reporting_errors(as_json=as_json), nvme.connect(**options, io_queues=0) as controller:
+        info, nsids = controller.info, [] if nsid is None else [nsid]
+        if nsid is None and not controller._association.is_for_discovery:
+            nsids = controller.namespace_ids(timeout=timeout)
+        namespaces = [_describe(controller.namespace(n, timeout=timeout), timeout) for n in nsids]
+    if as_json:
+        limits = {"max_transfer": controller.max_transfer, "in_capsule_size": info.in_capsule_size}
+        print_json({"controller": plain(info) | limits, "namespaces": namespaces})
+        return
+    lines = [
+        ("subsystem", info.subsystem_nqn),
+        ("controller", f"{info.controller_id}, NVMe {info.version}"),
+        ("model", info.model),
+        ("serial", info.serial),
+        ("firmware", info.firmware),
+        ("transfer", f"up to {controller.max_transfer} bytes, {info.in_capsule_size} in a capsule"),
+        ("commands", f"up to {info.maxcmd} on a queue"),
+    ]
+    for each in namespaces:
+        size = each["blocks"] * each["block_size"] / (1 << 20)
+        words = f"{each['blocks']} blocks of {each['block_size']} bytes ({size:,.0f} MiB)"
+        uuid = f", UUID {each['uuid']}" if each["uuid"] else ""
+        lines.append((f"namespace {each['nsid']}", words + uuid))
+    for label, value in lines:
+        click.echo(f"{label:<13} {escape(value)}")
+
+
+def _describe(namespace: nvme.Namespace, timeout: float) -> dict[str, Any]:
+    from rdmapy import nvme
+
+    try:
+        uuid = namespace.descriptors(timeout=timeout).uuid
+    except nvme.CommandError:  # descriptors came with NVMe 1.3
+        uuid = None
+    return {
+        "nsid": namespace.nsid,
+        "blocks": namespace.blocks,
+        "block_size": namespace.block_size,
+        "uuid": plain(uuid),
+        **plain(namespace.info),
+    }

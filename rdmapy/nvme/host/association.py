@@ -1,0 +1,246 @@
+"""The queues that tie this host to one controller, from their bring-up to their end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import math
+import threading
+import uuid
+
+from rdmapy._waiting import Exchange
+from rdmapy.errors import ProtocolError, RdmaError
+from rdmapy.nvme.host import steps
+from rdmapy.nvme.host.errors import CommandError
+from rdmapy.nvme.host.keep_alive import KeepAlive
+from rdmapy.nvme.host.queue import Queue, reply_of
+from rdmapy.nvme.host.queue_core import QueueCore
+from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.host.rings import deepest_queue
+from rdmapy.nvme.wire import admin, identify
+from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, CMRequest
+from rdmapy.nvme.wire.connect import (
+    ANY_CONTROLLER,
+    ConnectCommand,
+    ConnectData,
+    connected_controller_id,
+    needs_authentication,
+)
+from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NVMLimits
+from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
+from rdmapy.nvme.wire.opcodes import Feature, IdentifyType
+from rdmapy.nvme.wire.properties import Capabilities
+from rdmapy.verbs.domain import ProtectionDomain
+
+_log = logging.getLogger("rdmapy.nvme")
+
+_LARGEST_TRANSFER = 8 << 20
+_NOTICES = admin.NAMESPACE_CHANGE_NOTICES | admin.DISCOVERY_CHANGE_NOTICES
+_LOST = "The controller is lost; reconnect() restores it."
+_LOST_WHILE_PAUSED = f"Keep-alives were paused. {_LOST}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `connect`, checked."""
+
+    host: str
+    port: int
+    source: str | None
+    subsystem: str
+    host_nqn: str
+    host_id: uuid.UUID
+    io_queues: int
+    queue_depth: int
+    keep_alive: float
+    in_capsule: bool
+    remote_invalidation: bool
+
+
+class Association:
+    """If one of its queues ends, they all do. A reconnect makes a new association."""
+
+    admin: QueueCore
+    capabilities: Capabilities
+    info: ControllerInfo
+    max_transfer: int
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.queues: list[Queue] = []
+        self.io: list[QueueCore] = []
+        self.in_capsule_size = 0
+        self.nvm_limits: NVMLimits | None = None
+        self.event_request: Request | None = None
+        self._family: list[QueueCore] = []
+        self._keep_alive: KeepAlive | None = None
+
+    def bring_up(self, pd: ProtectionDomain | None, deadline: float) -> Exchange[None]:
+        try:
+            controller_id = yield from self._connect_admin(pd, deadline)
+            self.capabilities = yield from steps.enable(self.admin, deadline)
+            yield from self._identify(controller_id, deadline)
+            if notices := self.info.oaes & _NOTICES:
+                command = admin.set_features(Feature.ASYNC_EVENT_CONFIGURATION, notices)
+                yield from self.admin.execute(command, deadline, check=False)
+            if self.settings.io_queues and not self.is_for_discovery:
+                yield from self._connect_io(controller_id, deadline)
+        except BaseException:
+            self.close()
+            raise
+        self._advise(_LOST)
+
+    def _connect_admin(self, pd: ProtectionDomain | None, deadline: float) -> Exchange[int]:
+        period = self.settings.keep_alive
+        self.admin, request = yield from self._connect_queue(
+            0, ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, pd, deadline
+        )
+        if needs_authentication(request.result):
+            raise RdmaError(f"{self.settings.subsystem} demands authentication, which rdmapy lacks")
+        if period:
+            self.admin.depth = max(self.admin.depth - 1, 1)
+            self._keep_alive = KeepAlive(self.admin, period)
+        return connected_controller_id(request.result)
+
+    def _connect_queue(
+        self,
+        queue_id: int,
+        depth: int,
+        controller_id: int,
+        pd: ProtectionDomain | None,
+        deadline: float,
+    ) -> Exchange[tuple[QueueCore, Request]]:
+        settings, entries = self.settings, max(depth, 2)  # a queue of one entry is not allowed
+        asked = CMRequest(
+            queue_id=queue_id,
+            host_rq_size=entries,
+            host_sq_size=entries - 1,
+            controller_id=controller_id if queue_id else 0,
+        )
+        # A name may stand for several targets, and the I/O queues must reach the same one.
+        host = self.admin.session.peer[0] if queue_id else settings.host
+        core = yield from steps.open_core(
+            host, settings.port, settings.source, pd, asked.pack(), queue_id, depth, deadline
+        )
+        self.queues.append(queue := Queue(core, asked))
+        queue._closes_quietly = True
+        core.family = self._family
+        self._family.append(core)
+        reply = reply_of(core)
+        if reply.record_format:
+            raise ProtocolError(
+                f"{core.session.name} accepted with record format {reply.record_format}, not 0"
+            )
+        core.depth = min(depth, reply.controller_rq_size or depth)
+        command = ConnectCommand(
+            queue_id=queue_id,
+            sq_size=max(core.depth, 2) - 1,
+            keep_alive_ms=0 if queue_id else math.ceil(settings.keep_alive * 1000),
+        )
+        data = ConnectData(
+            host_id=settings.host_id,
+            controller_id=controller_id,
+            subsystem_nqn=settings.subsystem,
+            host_nqn=settings.host_nqn,
+        )
+        request = yield from steps.connect(core, command, data, deadline)
+        _log.debug("queue %d of %s is connected", queue_id, core.session.name)
+        return core, request
+
+    def _identify(self, controller_id: int, deadline: float) -> Exchange[None]:
+        command = admin.identify(IdentifyType.CONTROLLER)
+        raw = yield from self.admin.fetch(command, IDENTIFY_SIZE, deadline)
+        self.info = info = ControllerInfo.unpack(raw)
+        if info.controller_id != controller_id:
+            raise ProtocolError(
+                f"Connect gave controller id {controller_id}, Identify {info.controller_id}"
+            )
+        self.max_transfer = identify.transfer_limit(
+            info, self.capabilities, ceiling=_LARGEST_TRANSFER
+        )
+
+    @property
+    def is_for_discovery(self) -> bool:
+        return (
+            self.settings.subsystem == DISCOVERY_NQN
+            or self.info.cntrltype == identify.CNTRLTYPE_DISCOVERY
+        )
+
+    def _connect_io(self, controller_id: int, deadline: float) -> Exchange[None]:
+        settings, info, pd = self.settings, self.info, self.admin.session.pd
+        identify.check_io_controller(info)
+        if not self.capabilities.mqes:
+            raise ProtocolError("the controller reports MQES 0; a queue needs two entries")
+        # With an offset, the capsule would need padding that no known target asks for.
+        if settings.in_capsule and not info.icdoff:
+            self.in_capsule_size = min(info.in_capsule_size, self.max_transfer)
+        wanted = admin.pack_queue_count(settings.io_queues)
+        command = admin.set_features(Feature.NUMBER_OF_QUEUES, wanted)
+        granted = admin.unpack_queue_count(
+            (yield from self.admin.execute(command, deadline)).result
+        )
+        depth = min(
+            settings.queue_depth,
+            self.capabilities.max_queue_depth,
+            info.maxcmd or settings.queue_depth,
+            deepest_queue(pd.device.limits),
+        )
+        for queue_id in range(1, min(settings.io_queues, granted) + 1):
+            core, _ = yield from self._connect_queue(queue_id, depth, controller_id, pd, deadline)
+            self.io.append(core)
+        if not self.admin.connected:
+            raise self.admin.error()
+
+    def fetch_nvm_limits(self, deadline: float) -> Exchange[NVMLimits]:
+        if self.nvm_limits is None:
+            command = admin.identify(IdentifyType.COMMAND_SET_CONTROLLER)
+            try:
+                raw = yield from self.admin.fetch(command, IDENTIFY_SIZE, deadline)
+            except CommandError:  # older controllers have no such structure, and no such limits
+                raw = bytes(IDENTIFY_SIZE)
+            self.nvm_limits = NVMLimits.unpack(raw)
+        return self.nvm_limits
+
+    def set_paused(self, paused: bool) -> None:
+        if self._keep_alive is None:
+            raise ValueError("the controller was connected without keep-alives")
+        if paused:
+            self._keep_alive.paused = True
+        else:
+            self._keep_alive.resume()
+        if self.admin.connected:
+            self._advise(_LOST_WHILE_PAUSED if paused else _LOST)
+
+    def _advise(self, advice: str) -> None:
+        for queue in self.queues:
+            queue._core.advice = advice
+
+    def end_io(self, reason: str) -> None:
+        """End the I/O queues, and keep the admin queue."""
+        self._family[:] = [self.admin]
+        for core in self.io:
+            core.family = self.io
+            core.end(reason)
+
+    def shut_down(self, deadline: float) -> Exchange[None]:
+        """Tell a controller that is still there to shut down, and close whatever it says."""
+        try:
+            if self.admin.connected:
+                self._advise("")
+                self.admin.closer = threading.get_ident()
+                self.admin.tracker.notify()
+                self.end_io("it was closed")
+                for core in self.io:
+                    core.session.close()
+                with contextlib.suppress(RdmaError):
+                    yield from steps.shut_down(self.admin, self.capabilities, deadline)
+        finally:
+            self.close()
+
+    def close(self, *, replaced: bool = False) -> None:
+        """Commands of an association that was `replaced` go on telling why they were lost."""
+        if not replaced:
+            self._advise("")
+        for queue in reversed(self.queues):
+            queue.close()

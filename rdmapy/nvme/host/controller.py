@@ -1,0 +1,355 @@
+"""The friendly layer: a controller that is brought up, kept alive and shut down by the rules."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+from rdmapy._checks import instance, integer
+from rdmapy._text import escape
+from rdmapy._waiting import Exchange, deadline_after
+from rdmapy.errors import ClosedError, Disconnected, TimedOut
+from rdmapy.nvme.host import logs, steps
+from rdmapy.nvme.host.association import Association, Settings
+from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
+from rdmapy.nvme.host.namespace import Namespace
+from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
+from rdmapy.nvme.host.queue_core import Capsule
+from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.wire import admin
+from rdmapy.nvme.wire.admin import AsyncEvent
+from rdmapy.nvme.wire.cm import DEFAULT_PORT
+from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.discovery import DiscoveryEntry
+from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NamespaceInfo
+from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog, unpack_error_log
+from rdmapy.nvme.wire.nqn import check_nqn, default_host_id, default_host_nqn
+from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
+from rdmapy.verbs.domain import ProtectionDomain
+from rdmapy.verbs.handle import Handle, Resource
+
+_SHUTDOWN_SECONDS = 5
+_LONGEST_KEEP_ALIVE = 0xFFFF_FFFF // 1000
+_DWORD = 0xFFFF_FFFF
+
+
+class Controller(Resource):
+    """Made by `connect`. Its methods may be called from several threads.
+
+    If any of its queues ends, the controller is lost: every outstanding and later command raises
+    `Disconnected` until `reconnect`. A command that is refused raises `CommandError`.
+    """
+
+    def __init__(self, association: Association) -> None:
+        # The handle must reach the association of the moment, and must not reach this object.
+        self._current = current = [association]
+        name = f"controller at {association.admin.session.name}"
+        self._handle = Handle(name, None, lambda: current[0].close())
+
+    @property
+    def _association(self) -> Association:
+        if self._handle.closed:
+            raise self._handle.closed_error()
+        return self._current[0]
+
+    @property
+    def connected(self) -> bool:
+        """False once the controller is lost or closed."""
+        return self._current[0].admin.connected
+
+    @property
+    def info(self) -> ControllerInfo:
+        """Identify Controller, as it was read when connecting."""
+        return self._current[0].info
+
+    @property
+    def admin(self) -> Queue:
+        """The admin queue, for raw commands and properties. A reconnect replaces it."""
+        return self._current[0].queues[0]
+
+    @property
+    def io_queues(self) -> tuple[Queue, ...]:
+        """The I/O queues that the controller granted, from id 1. A reconnect replaces them."""
+        return tuple(self._current[0].queues[1:])
+
+    @property
+    def max_transfer(self) -> int:
+        """The most bytes in one command: the controller's limit, or else 8 MiB."""
+        return self._current[0].max_transfer
+
+    @property
+    def host_nqn(self) -> str:
+        """The name by which the controller knows this host."""
+        return self._current[0].settings.host_nqn
+
+    @property
+    def pd(self) -> ProtectionDomain:
+        """Where to register a `Buffer` that I/O then uses as it is. It outlasts a reconnect."""
+        return self._association.admin.session.pd
+
+    @blocking
+    def namespace(
+        self, nsid: int, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[Namespace]:
+        """Identify a namespace, for I/O.
+
+        Raises:
+            ValueError: the controller has no such namespace.
+        """
+        nsid = integer("nsid", nsid, 1, ALL_NAMESPACES - 1)
+        command = admin.identify(IdentifyType.NAMESPACE, nsid=nsid)
+        raw = yield from self._association.admin.fetch(
+            command, IDENTIFY_SIZE, deadline_after(timeout)
+        )
+        info = NamespaceInfo.unpack(raw)
+        if not info.active:
+            raise ValueError(f"namespace {nsid} is not active on this controller")
+        return Namespace(self, nsid, info)
+
+    @blocking
+    def namespace_ids(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[list[int]]:
+        """The ids of the active namespaces, rising."""
+        return logs.list_namespaces(self._association, deadline_after(timeout))
+
+    @blocking
+    def log_page(
+        self,
+        page: int,
+        length: int,
+        *,
+        offset: int = 0,
+        nsid: int | None = None,
+        retain_event: bool = False,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[bytes]:
+        """`length` bytes of a `LogPage`. Reading re-arms its event, unless `retain_event`."""
+        return logs.read_log(
+            self._association, page, length, deadline_after(timeout),
+            offset=offset, nsid=nsid, retain_event=retain_event,
+        )  # fmt: skip
+
+    @blocking
+    def error_log(
+        self, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[list[ErrorLogEntry]]:
+        """The failures that the controller remembers, newest first."""
+        length = (self.info.elpe + 1) * ErrorLogEntry.SIZE
+        raw = yield from logs.read_log(
+            self._association, LogPage.ERROR, length, deadline_after(timeout)
+        )
+        return sorted(unpack_error_log(raw), key=lambda entry: -entry.error_count)
+
+    @blocking
+    def smart_log(
+        self, *, nsid: int | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[SmartLog]:
+        """The health and the counters of the controller, or of one namespace."""
+        raw = yield from logs.read_log(
+            self._association, LogPage.SMART, SmartLog.SIZE, deadline_after(timeout), nsid=nsid
+        )
+        return SmartLog.unpack(raw)
+
+    @blocking
+    def discovery_log(
+        self, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[list[DiscoveryEntry]]:
+        """The entries of a discovery controller, all from one generation of its log."""
+        return logs.read_discovery_log(self._association, deadline_after(timeout))
+
+    @blocking
+    def get_feature(
+        self,
+        feature: int,
+        *,
+        nsid: int = 0,
+        select: int = 0,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[int]:
+        """The value of a `Feature`. `select` is 0 current, 1 default, 2 saved or 3 capabilities."""
+        return self._ask(admin.get_features(feature, nsid=nsid, select=select), timeout)
+
+    @blocking
+    def set_feature(
+        self,
+        feature: int,
+        value: int,
+        *,
+        nsid: int = 0,
+        save: bool = False,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[int]:
+        """Set a `Feature`, and return dword 0 of the answer."""
+        return self._ask(admin.set_features(feature, value, nsid=nsid, save=save), timeout)
+
+    @blocking
+    def abort(self, request: Request, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[bool]:
+        """Ask for a command to be aborted, and return whether it was. It is answered either way."""
+        instance("request", request, Request)
+        if request._core not in (queue._core for queue in self._association.queues):
+            raise ValueError("the request was not sent on one of this controller's present queues")
+        command = admin.abort(request.queue_id, request.command.command_id or 0)
+        return not (yield from self._ask(command, timeout)) & 1
+
+    def _ask(self, command: Command, timeout: float | None) -> Exchange[int]:
+        request = yield from self._association.admin.execute(command, deadline_after(timeout))
+        return request.result & _DWORD
+
+    @blocking
+    def get_event(self, *, timeout: float | None = None) -> Exchange[AsyncEvent]:
+        """The next asynchronous event. No other of its type follows until its log has been read.
+
+        Raises:
+            TimedOut: there was none. One that comes later is kept for the next call.
+        """
+        deadline, association = deadline_after(timeout), self._association
+        core = association.admin
+        while True:
+            if (request := association.event_request) is None:
+                capsule = Capsule.of(admin.async_event_request())
+                request = yield from core.submit_in_turn(capsule, deadline)
+                association.event_request = request
+            try:
+                yield from core.finished(request, deadline)
+            except TimedOut:
+                raise TimedOut(f"no event came from {core.session.name} in time") from None
+            if association.event_request is request:  # or another waiter has taken it
+                association.event_request = None
+                return AsyncEvent.from_int((yield from request._wait(deadline)).result)
+
+    def pause_keep_alive(self) -> None:
+        """Send no keep-alives, so that the target's timer can run out."""
+        self._association.set_paused(True)
+
+    def resume_keep_alive(self) -> None:
+        """Send keep-alives again, beginning now. A reconnect does so too."""
+        self._association.set_paused(False)
+
+    def disconnect(self) -> None:
+        """Drop every queue with no shutdown, as a host that fails would. The controller is lost."""
+        self._association.admin.end("disconnect() was called")
+
+    @blocking
+    def reconnect(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[None]:
+        """Drop what is left, and connect afresh. Namespaces go on working; no command is repeated.
+
+        It tries once and raises what `connect` does. After a failure it may be called again.
+        """
+        return self._reconnect(deadline_after(timeout))
+
+    @blocking
+    def reset(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[None]:
+        """Clear CC.EN, wait until the controller has stopped, and reconnect."""
+        deadline, association = deadline_after(timeout), self._association
+        association.end_io("the controller was reset")
+        try:
+            with contextlib.suppress(Disconnected):  # a target may drop the queues at once
+                yield from steps.disable(association.admin, association.capabilities, deadline)
+        finally:
+            association.admin.end("the controller was reset")
+        yield from self._reconnect(deadline)
+
+    def _reconnect(self, deadline: float) -> Exchange[None]:
+        old = self._association
+        old.admin.end("reconnect() was called")
+        for queue in old.queues:
+            queue._core.pump()
+        # The old queues close last, because the domain closes with the last queue on it.
+        pd, new = old.admin.session.pd, Association(old.settings)
+        yield from new.bring_up(None if pd.closed else pd, deadline)
+        old, self._current[0] = self._current[0], new
+        old.close(replaced=True)
+        if self._handle.closed:
+            new.close()
+            raise ClosedError(f"the {self._handle.name} was closed while it reconnected")
+
+    @blocking
+    def close(self) -> Exchange[None]:
+        """Disconnect the I/O queues, shut the controller down, and disconnect the admin queue.
+
+        It waits up to 5 seconds for the shutdown, and raises nothing. Closing again does nothing.
+        """
+        if self._handle.closed:
+            return
+        self._handle.closed = True
+        try:
+            yield from self._current[0].shut_down(deadline_after(_SHUTDOWN_SECONDS))
+        finally:
+            self._handle.close()
+
+    def __del__(self) -> None:  # type: ignore[override]
+        if not self._handle.closed:
+            self._current[0].close()  # first, because a finalizer must not wait for a shutdown
+            super().__del__()
+
+    def __repr__(self) -> str:
+        association = self._current[0]
+        state = "" if self.connected else ", closed" if self.closed else ", lost"
+        where = f"{escape(association.settings.subsystem)} at {association.admin.session.name}"
+        return f"<Controller {self.info.controller_id} of {where}{state}>"
+
+
+@blocking
+def connect(
+    host: str,
+    *,
+    subsystem: str,
+    port: int = DEFAULT_PORT,
+    source: str | None = None,
+    host_nqn: str | None = None,
+    io_queues: int = 1,
+    queue_depth: int = 32,
+    keep_alive: float | None = 5,
+    in_capsule: bool = True,
+    remote_invalidation: bool = False,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Exchange[Controller]:
+    """Connect to a subsystem, enable the controller, and connect its I/O queues.
+
+    Args:
+        subsystem: its NQN. `DISCOVERY_NQN` gives a discovery controller, with no I/O queues.
+        source: the local address to connect from.
+        host_nqn: by default that in /etc/nvme/hostnqn, or else one made up for this process.
+        io_queues: how many to ask for. The controller may grant fewer.
+        queue_depth: the commands outstanding on each, cut to the controller's limits.
+        keep_alive: the seconds of silence after which either side gives the other up. None or 0
+            turns that off.
+        in_capsule: send short writes with their command, where the controller allows that.
+        remote_invalidation: give each I/O a key of its own, which the target's answer revokes.
+
+    Raises:
+        ConnectRejected: a queue's connection was rejected.
+        CommandError: a Connect, or a later step, was refused.
+        ProtocolError: the controller's answers make no sense.
+        TimedOut: all this took longer than `timeout`.
+    """
+    deadline = deadline_after(timeout)
+    host_nqn = default_host_nqn() if host_nqn is None else check_nqn(host_nqn, what="host_nqn")
+    association = Association(
+        Settings(
+            host=host,
+            port=port,
+            source=source,
+            subsystem=check_nqn(subsystem, what="subsystem"),
+            host_nqn=host_nqn,
+            host_id=default_host_id(host_nqn),
+            io_queues=integer("io_queues", io_queues, 0, 0xFFFF),
+            queue_depth=min(integer("queue_depth", queue_depth, 1, 1 << 16), MAX_DEPTH),
+            keep_alive=_checked_keep_alive(keep_alive),
+            in_capsule=bool(in_capsule),
+            remote_invalidation=bool(remote_invalidation),
+        )
+    )
+    yield from association.bring_up(None, deadline)
+    return Controller(association)
+
+
+def _checked_keep_alive(seconds: float | None) -> float:
+    if seconds is None:
+        return 0
+    if not isinstance(seconds, int | float):
+        raise TypeError(f"keep_alive must be seconds or None, not {seconds!r}")
+    if math.isnan(seconds) or (seconds and not 0.1 <= seconds <= _LONGEST_KEEP_ALIVE):
+        raise ValueError(
+            f"keep_alive must be 0, or from 0.1 to {_LONGEST_KEEP_ALIVE} seconds, but is {seconds}"
+        )
+    return seconds

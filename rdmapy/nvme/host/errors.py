@@ -1,0 +1,115 @@
+"""The errors that NVMe adds to those of `rdmapy.errors`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rdmapy._reject_reason import RejectReason
+from rdmapy.errors import ConnectionRejected, Disconnected, ProtocolError, RdmaError
+from rdmapy.nvme.wire.cm import CMStatus, reject_status
+from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.completion import Completion
+from rdmapy.nvme.wire.describe import blamed_field, describe_command, describe_status
+from rdmapy.nvme.wire.stamp import BadBlock
+from rdmapy.nvme.wire.status import Status
+
+_REJECT_ADVICE = {
+    CMStatus.INVALID_LENGTH: "The request must have 32 bytes.",
+    CMStatus.INVALID_RECORD_FORMAT: "The request's record_format must be 0.",
+    CMStatus.INVALID_QUEUE_ID: "The target has no queue with the request's queue_id.",
+    CMStatus.INVALID_HOST_SQ_SIZE: "Ask for a shallower queue: host_sq_size is its depth less one.",
+    CMStatus.INVALID_HOST_RQ_SIZE: "The request's host_rq_size does not suit the queue's depth.",
+    CMStatus.NO_RESOURCES: "The target cannot make the queue. Try later, or a shallower one.",
+    CMStatus.INVALID_IRD: "The target does not accept this adapter's inbound RDMA read depth.",
+    CMStatus.INVALID_ORD: "The target does not accept this adapter's outbound RDMA read depth.",
+    CMStatus.INVALID_CONTROLLER_ID: "The target has no controller with that controller_id.",
+}
+_CONNECT_ADVICE = {
+    "subsystem_nqn": "That port has no such subsystem. Discovery lists those that it has.",
+    "host_nqn": "The subsystem does not admit this host NQN.",
+}
+_BLOCKS_NAMED = 3
+
+
+class ConnectRejected(ConnectionRejected):
+    """A target, or its kernel, rejected the connection of a queue.
+
+    Attributes:
+        nvme_status: the target's own reason, or None if it gave none.
+    """
+
+    nvme_status: CMStatus | None = None
+
+    @classmethod
+    def decode(cls, rejection: ConnectionRejected) -> ConnectRejected:
+        """Read the NVMe status from the private data of `rejection`."""
+        error = super().decode(rejection)
+        assert isinstance(error, ConnectRejected)
+        if rejection.reason not in (RejectReason.CONSUMER_DEFINED, None):
+            return error
+        error.nvme_status = status = reject_status(rejection.private_data)
+        if status is not None:
+            headline = str(rejection).partition("\n")[0].rstrip(".")
+            advice = _REJECT_ADVICE.get(status, "See the target's log.")
+            error.args = (f"{headline}, NVMe status {status} ({status.text}).\n{advice}",)
+            error.retryable = status == CMStatus.NO_RESOURCES
+        return error
+
+
+class CommandError(RdmaError):
+    """A controller answered a command with a status other than success.
+
+    Attributes:
+        status: the status type and code, such as 0x182.
+        do_not_retry: the same command would fail again.
+        result: dwords 0 and 1 of the completion.
+        field: for a refused Connect, the field of `ConnectCommand` or `ConnectData` at fault.
+        command: the command, as it was sent.
+        completion: the whole answer.
+        queue_id: the queue that it was sent on.
+        history: that queue's latest commands, as in `Queue.history`.
+    """
+
+    def __init__(
+        self,
+        command: Command,
+        completion: Completion,
+        *,
+        queue_id: int,
+        history: Sequence[str] = (),
+    ) -> None:
+        self.status: Status = completion.status.for_opcode(command.opcode)
+        self.do_not_retry = completion.do_not_retry
+        self.result = completion.result
+        self.field = blamed_field(command, completion)
+        self.command = command
+        self.completion = completion
+        self.queue_id = queue_id
+        self.history = tuple(history)
+        what = describe_command(command, admin=not queue_id)
+        where = "" if command.fabrics_type is not None else f" on {queue_name(queue_id)}"
+        advice = _CONNECT_ADVICE.get(self.field or "", "")
+        message = f"{what} failed{where}: {describe_status(command, completion)}.\n{advice}"
+        super().__init__(message.rstrip())
+
+
+class VerificationError(RdmaError):
+    """Blocks that were read back are not what was written.
+
+    Attributes:
+        bad_blocks: those found before the load stopped.
+    """
+
+    def __init__(self, bad_blocks: Sequence[BadBlock]) -> None:
+        self.bad_blocks = tuple(bad_blocks)
+        named = "; ".join(map(str, bad_blocks[:_BLOCKS_NAMED]))
+        more = len(bad_blocks) - _BLOCKS_NAMED
+        super().__init__(f"{named}; and {more} more" if more > 0 else named)
+
+
+class BrokenProtocol(ProtocolError, Disconnected):
+    """A violation ends its queue, and a caller may be written for either."""
+
+
+def queue_name(queue_id: int) -> str:
+    return f"I/O queue {queue_id}" if queue_id else "the admin queue"

@@ -1,0 +1,78 @@
+"""Reading logs and lists that may be longer than one command carries."""
+
+from __future__ import annotations
+
+from rdmapy._waiting import Exchange
+from rdmapy.errors import ProtocolError
+from rdmapy.nvme.host.association import Association
+from rdmapy.nvme.host.errors import CommandError
+from rdmapy.nvme.wire import admin, discovery
+from rdmapy.nvme.wire.discovery import DiscoveryEntry, DiscoveryHeader
+from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, LPA_OFFSETS
+from rdmapy.nvme.wire.namespaces import NAMESPACES_PER_LIST, unpack_namespace_list
+from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
+from rdmapy.nvme.wire.status import Status
+
+# The one length that every discovery controller is known to serve.
+_DISCOVERY_PAGE = 4096
+_DISCOVERY_ATTEMPTS = 10
+_MOST_NAMESPACES = 1 << 16
+
+
+def read_log(
+    association: Association,
+    page: int,
+    length: int,
+    deadline: float,
+    *,
+    offset: int = 0,
+    nsid: int | None = None,
+    retain_event: bool = False,
+    step: int | None = None,
+) -> Exchange[bytes]:
+    admin.get_log_page(page, length, offset=offset, nsid=nsid)  # checks the arguments
+    step = step or association.max_transfer
+    parts = []
+    for start in range(0, length, step):
+        size = min(step, length - start)
+        retain = retain_event or start + size < length
+        command = admin.get_log_page(
+            page, size, offset=offset + start, nsid=nsid, retain_event=retain
+        )
+        parts.append((yield from association.admin.fetch(command, size, deadline)))
+    return b"".join(parts)
+
+
+def read_discovery_log(association: Association, deadline: float) -> Exchange[list[DiscoveryEntry]]:
+    step = _DISCOVERY_PAGE if association.info.lpa & LPA_OFFSETS else None
+
+    def read(length: int) -> Exchange[bytes]:
+        return read_log(association, LogPage.DISCOVERY, length, deadline, step=step)
+
+    for _ in range(_DISCOVERY_ATTEMPTS):
+        try:
+            before = DiscoveryHeader.unpack((yield from read(DiscoveryHeader.SIZE)))
+            log = yield from read(discovery.log_size(before))
+            after = DiscoveryHeader.unpack((yield from read(DiscoveryHeader.SIZE)))
+        except CommandError as error:
+            if error.status != Status.DISCOVER_RESTART:
+                raise
+            continue
+        if before == DiscoveryHeader.unpack(log) == after:
+            return discovery.unpack_discovery_log(log)
+    raise ProtocolError(
+        f"the discovery log of {association.admin.session.name} changed during each of "
+        f"{_DISCOVERY_ATTEMPTS} readings"
+    )
+
+
+def list_namespaces(association: Association, deadline: float) -> Exchange[list[int]]:
+    nsids: list[int] = []
+    while len(nsids) <= _MOST_NAMESPACES:
+        after = nsids[-1] if nsids else 0
+        command = admin.identify(IdentifyType.ACTIVE_NAMESPACES, nsid=after)
+        raw = yield from association.admin.fetch(command, IDENTIFY_SIZE, deadline)
+        nsids += (page := unpack_namespace_list(raw, after=after))
+        if len(page) < NAMESPACES_PER_LIST or nsids[-1] == ALL_NAMESPACES - 1:
+            return nsids
+    raise ProtocolError(f"the controller lists more than {_MOST_NAMESPACES} namespaces")

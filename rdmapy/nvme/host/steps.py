@@ -1,0 +1,138 @@
+"""The steps of a controller's life, which the test layer offers one at a time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from rdmapy._waiting import Exchange, pause
+from rdmapy.cm.connector import dial
+from rdmapy.errors import ProtocolError, TimedOut
+from rdmapy.nvme.host.errors import ConnectRejected
+from rdmapy.nvme.host.memory import Data
+from rdmapy.nvme.host.queue_core import QueueCore
+from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.host.rings import queue_sizes
+from rdmapy.nvme.wire import properties
+from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData
+from rdmapy.nvme.wire.properties import Capabilities, Configuration, ControllerStatus, Property
+from rdmapy.verbs.domain import ProtectionDomain
+
+_NVM_COMMAND_SET, _IO_COMMAND_SETS, _ADMIN_ONLY = 1 << 0, 1 << 6, 1 << 7  # bits of CAP.CSS
+_SHUTDOWN_SHIFT = 14
+_FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
+_SHORTEST_READY_TIMEOUT = 0.5
+
+
+def open_core(
+    host: str,
+    port: int,
+    source: str | None,
+    pd: ProtectionDomain | None,
+    request: bytes,
+    queue_id: int,
+    depth: int,
+    deadline: float,
+) -> Exchange[QueueCore]:
+    return dial(
+        host,
+        port,
+        queue_sizes(depth),
+        lambda session: QueueCore(session, queue_id, depth),
+        deadline,
+        private_data=request,
+        source=source,
+        pd=pd,
+        rejected_as=ConnectRejected,
+        initiator_depth=0,  # only the target reads
+        responder_resources=255,  # cut to the device's limit
+    )
+
+
+def connect(
+    core: QueueCore, command: ConnectCommand, data: ConnectData, deadline: float
+) -> Exchange[Request]:
+    outbound = Data(memoryview(data.pack()), 0, data.SIZE, inbound=False)
+    return core.execute(command.to_command(), deadline, outbound)
+
+
+def get_property(
+    core: QueueCore, offset: int, deadline: float, size: int | None = None
+) -> Exchange[int]:
+    request = yield from core.execute(properties.get_property(offset, size=size), deadline)
+    return request.result % (1 << 8 * (size or properties.property_size(offset)))
+
+
+def set_property(
+    core: QueueCore, offset: int, value: int, deadline: float, size: int | None = None
+) -> Exchange[None]:
+    yield from core.execute(properties.set_property(offset, value, size=size), deadline)
+
+
+def enable(
+    core: QueueCore, deadline: float, configuration: int | None = None
+) -> Exchange[Capabilities]:
+    value = yield from get_property(core, Property.CAPABILITIES, deadline)
+    capabilities = Capabilities.from_int(value)
+    if configuration is None:
+        configuration = int(_configuration_for(capabilities))
+    yield from set_property(core, Property.CONFIGURATION, configuration, deadline)
+    limit = min(deadline, _ready_deadline(capabilities))
+    status = yield from _poll(core, lambda s: s.ready or s.fatal, "become ready", limit, deadline)
+    if status.fatal:
+        raise ProtocolError(
+            f"the controller at {core.session.name} reports a fatal status "
+            f"(CSTS {int(status):#x}) after CC was set to {configuration:#x}"
+        )
+    return capabilities
+
+
+def disable(core: QueueCore, capabilities: Capabilities, deadline: float) -> Exchange[None]:
+    current = yield from get_property(core, Property.CONFIGURATION, deadline)
+    yield from set_property(core, Property.CONFIGURATION, current & ~1, deadline)
+    limit = min(deadline, _ready_deadline(capabilities))
+    yield from _poll(core, lambda status: not status.ready, "stop", limit, deadline)
+
+
+def shut_down(core: QueueCore, capabilities: Capabilities, deadline: float) -> Exchange[None]:
+    value = int(_configuration_for(capabilities)) | properties.SHUTDOWN_NORMAL << _SHUTDOWN_SHIFT
+    yield from set_property(core, Property.CONFIGURATION, value, deadline)
+
+    def is_down(status: ControllerStatus) -> bool:
+        return status.shutdown == properties.SHUTDOWN_COMPLETE or status.fatal
+
+    yield from _poll(core, is_down, "shut down", deadline, deadline)
+
+
+def _configuration_for(capabilities: Capabilities) -> Configuration:
+    offered = capabilities.css
+    if offered & _IO_COMMAND_SETS:
+        command_set = 6
+    else:
+        command_set = 7 if offered & _ADMIN_ONLY and not offered & _NVM_COMMAND_SET else 0
+    return Configuration(enable=True, command_set=command_set, page_shift=capabilities.mpsmin)
+
+
+def _ready_deadline(capabilities: Capabilities) -> float:
+    return time.monotonic() + max(capabilities.ready_timeout, _SHORTEST_READY_TIMEOUT)
+
+
+def _poll(
+    core: QueueCore,
+    reached: Callable[[ControllerStatus], bool],
+    goal: str,
+    limit: float,
+    deadline: float,
+) -> Exchange[ControllerStatus]:
+    """Read CSTS until `limit`. Each read may itself take until `deadline`."""
+    interval = _FIRST_POLL
+    while True:
+        value = yield from get_property(core, Property.STATUS, deadline)
+        if reached(status := ControllerStatus.from_int(value)):
+            return status
+        if time.monotonic() + interval >= limit:
+            raise TimedOut(
+                f"the controller at {core.session.name} did not {goal} in time: CSTS is {value:#x}"
+            )
+        yield from pause(time.monotonic() + interval)
+        interval = min(2 * interval, _LONGEST_POLL)
