@@ -1,0 +1,74 @@
+"""What InfiniBand needs and Soft-RoCE cannot show: LIDs, and the look-up of a GID."""
+
+import dataclasses
+from ipaddress import IPv4Address, IPv6Address
+
+import pytest
+
+from rdmapy import Gid, GidType, LinkLayer, Path, Port, PortState, RouteError
+from rdmapy.gsi import _path_query
+from rdmapy.gsi._addresses import direct_path
+from tests.mad.packets import cm_frames, pcap, run, with_mad
+
+OURS, THEIRS = IPv6Address("fec0::2:c903:1:1"), IPv6Address("fec0::2:c903:1:2")
+INFINIBAND = Port(
+    1, PortState.ACTIVE, LinkLayer.INFINIBAND, 4096, 4096, 100, 3, None, 1 << 30,
+    (Gid(0, OURS, GidType.INFINIBAND, None),), (0xFFFF,),
+)  # fmt: skip
+ROCE = dataclasses.replace(INFINIBAND, link_layer=LinkLayer.ETHERNET)
+
+
+@pytest.mark.parametrize(
+    ("address", "port", "path"),
+    [
+        (12, INFINIBAND, Path(lid=12)),
+        (Path(lid=12, service_level=3), INFINIBAND, Path(lid=12, service_level=3)),
+        (str(THEIRS), INFINIBAND, Path(gid=THEIRS)),
+        (THEIRS, INFINIBAND, Path(gid=THEIRS)),
+        ("fe80::1", ROCE, Path(gid="fe80::1")),
+        ("fe80::1%1", INFINIBAND, None),
+        ("2001:db8::2", INFINIBAND, None),
+        (THEIRS, ROCE, None),
+        (IPv4Address("192.0.2.2"), INFINIBAND, None),
+        ("storage-7", ROCE, None),
+    ],
+)
+def test_only_hosts_and_ip_addresses_go_to_the_cm(address, port, path):
+    assert direct_path(address, port) == path
+
+
+def as_tshark_reads(mad, *fields):
+    options = [word for field in fields for word in ("-e", f"infiniband.{field}")]
+    capture = pcap([with_mad(cm_frames()[0], mad)])
+    return run("tshark", "-r", "-", "-T", "fields", *options, data=capture).decode().split()
+
+
+def test_tshark_reads_the_query_as_one_for_a_reversible_path():
+    fields = [f"pathrecord.{name}" for name in ("sgid", "dgid", "reversible", "numbpath")]
+    *gids, reversible, count, mask = as_tshark_reads(
+        _path_query.query(OURS, THEIRS), *fields, "sa.componentmask"
+    )
+    assert list(map(IPv6Address, gids)) == [OURS, THEIRS]
+    assert [int(number, 0) for number in (reversible, count, mask)] == [1, 1, 0x180C]
+
+
+def test_a_path_record_is_read_as_tshark_reads_it():
+    response = dataclasses.replace(
+        _path_query.query(OURS, THEIRS), method=0x81, data=bytes(32) + bytes(range(101, 165))
+    )
+    fields = [f"pathrecord.{name}" for name in ("dlid", "sl", "hoplimit", "tclass", "flowlabel")]
+    path = _path_query.path_in(response, THEIRS)
+    assert [int(number, 0) for number in as_tshark_reads(response, *fields)] == [
+        path.lid, path.service_level, path.hop_limit, path.traffic_class, path.flow_label,
+    ]  # fmt: skip
+
+
+def test_a_gid_with_no_path_is_an_error():
+    response = dataclasses.replace(_path_query.query(OURS, THEIRS), method=0x81, status=0x0300)
+    with pytest.raises(RouteError, match=f"no path to GID {THEIRS} .status 0x0300"):
+        _path_query.path_in(response, THEIRS)
+
+
+def test_a_port_with_no_subnet_manager_says_so():
+    with pytest.raises(RouteError, match="knows no subnet manager"):
+        _path_query.administrator("absent0", 1)
