@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.pool import BufferPool
 from rdmapy.cm.session import QueueSizes, Session
+from rdmapy.errors import RegistrationError
 from rdmapy.nvme.target import fabrics
 from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import Origin
@@ -87,7 +88,7 @@ class Queue:
         self._arrived: collections.deque[Receive] = collections.deque()
         self._borrowers: collections.deque[tuple[Task, int, Callable[[Buffer], None]]]
         self._borrowers = collections.deque()
-        self._borrowed = 0
+        self._borrowed, self._budget = 0, _LONG_BYTES
         self._rules, self._record = server.rules, server.commands.append
         self._post_receive = session.qp._recv.post
         self._set_up_buffers(Command.SIZE + limits.inline_size)
@@ -127,7 +128,7 @@ class Queue:
                     work.context.on_transferred()
             while self._borrowers and self._has_room_for(self._borrowers[0][1]):
                 task, length, step = self._borrowers.popleft()
-                task.attempt(self._lend, length, step)
+                task.attempt(self._lend, task, length, step)
             while arrived and (idle or self._add_task()) and session.ended is None:
                 self._begin(idle.pop(), arrived.popleft())
             if not finished and not tracker.unclaimed and not tracker.arm():
@@ -203,13 +204,20 @@ class Queue:
         if self._borrowers or not self._has_room_for(length):
             self._borrowers.append((task, length, step))
         else:
-            self._lend(length, step)
+            self._lend(task, length, step)
 
     def _has_room_for(self, length: int) -> bool:
-        return not self._borrowed or self._borrowed + length <= _LONG_BYTES
+        return not self._borrowed or self._borrowed + length <= self._budget
 
-    def _lend(self, length: int, step: Callable[[Buffer], None]) -> None:
-        buffer = self._cache.acquire(length)
+    def _lend(self, task: Task, length: int, step: Callable[[Buffer], None]) -> None:
+        try:
+            buffer = self._cache.acquire(length)
+        except RegistrationError:
+            if not self._borrowed:
+                raise
+            self._budget = self._borrowed  # at the locked-memory limit, go with fewer at once
+            self._borrowers.appendleft((task, length, step))
+            return
         self._borrowed += length
         step(buffer)
 

@@ -132,7 +132,7 @@ class Server:
         timeout: float = 0 if busy else _LONGEST_SLEEP
         if timers and not busy:
             timeout = min(max(timers[0][0] - time.monotonic(), 0), timeout)
-        events = self._epoll.poll(timeout, 64)
+        events = self._epoll.poll(timeout)
         # Taken now, so that a command that came in time is read before its timer fires.
         now = time.monotonic()
         woken = False
@@ -172,10 +172,10 @@ class Server:
 
     def _report(self, error: Exception) -> None:
         """A connection may fail. Anything else is a fault of ours, which the test must hear of."""
-        if isinstance(error, RdmaError):
-            _log.warning("a connection to the target failed: %s", error)
-        else:
+        if not isinstance(error, RdmaError):
             self.rules.record_failure(error)
+        elif not self.stopping:
+            _log.warning("a connection to the target failed: %s", error)
 
     def _take_requests(self) -> None:
         while not self.stopping and (request := self._listener._next_request()):

@@ -1,0 +1,87 @@
+"""4 KiB IOPS of `rdmapy.nvme.Target` beside the kernel's target, with fio on the kernel's host.
+
+Runs in the lab, with `--cpus 2` and without `--count-instructions`. Both targets keep their blocks
+in memory, and take turns, so that a slow spell of the machine hits both.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rdmapy import lab
+from rdmapy.nvme import Target
+
+ADDRESS = "192.0.2.1"
+SIZE = 16 << 20
+CASES = [("randread", 1), ("randread", 32), ("randwrite", 1), ("randwrite", 32)]
+
+
+def disks() -> set[Path]:
+    return set(Path("/dev").glob("nvme*n*[0-9]"))
+
+
+@contextlib.contextmanager
+def attached(target: Target | lab.KernelTarget) -> Iterator[Path]:
+    before, deadline = disks(), time.monotonic() + 30
+    where = ["-t", "rdma", "-a", target.address, "-s", str(target.port)]
+    host = ["-q", "nqn.2026-12.test:benchmark"]
+    subprocess.run(["nvme", "connect", *where, *host, "-n", target.subsystem], check=True)
+    try:
+        while not (new := disks() - before):
+            if time.monotonic() > deadline:
+                raise SystemExit(f"no disk appeared for {target.subsystem}")
+            time.sleep(0.05)
+        yield new.pop()
+    finally:
+        subprocess.run(["nvme", "disconnect", "-n", target.subsystem], capture_output=True)
+
+
+def measure(targets: dict[str, Path], seconds: float, rounds: int) -> dict[str, list[float]]:
+    """The IOPS of each round, by the name of the job."""
+    command = "fio --output-format=json --thread --direct=1 --ioengine=libaio --bs=4k --time_based"
+    command += f" --runtime={int(seconds * 1000)}ms --stonewall"
+    for _ in range(rounds):
+        for pattern, depth in CASES:
+            for name, disk in targets.items():
+                command += f" --name={name}-{pattern}-{depth} --filename={disk}"
+                command += f" --rw={pattern} --iodepth={depth}"
+    output = subprocess.run(command.split(), check=True, stdout=subprocess.PIPE).stdout
+    results: dict[str, list[float]] = {}
+    for job in json.loads(output)["jobs"]:
+        results.setdefault(job["jobname"], []).append(job["read"]["iops"] + job["write"]["iops"])
+    return results
+
+
+def main(arguments: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=1, help="length of one measurement")
+    parser.add_argument("--rounds", type=int, default=3, help="measurements for each median")
+    options = parser.parse_args(arguments)
+    with contextlib.ExitStack() as stack:
+        kernel = stack.enter_context(lab.KernelTarget(ADDRESS, size=SIZE))
+        ours = stack.enter_context(Target(ADDRESS, 0, size=SIZE))
+        kernel.namespaces[0].path.write_bytes(b"\xa5" * SIZE)
+        ours.namespaces[0].write(0, b"\xa5" * SIZE)
+        subprocess.run(["modprobe", "nvme-rdma"], check=True)
+        targets = {
+            "kernel": stack.enter_context(attached(kernel)),
+            "rdmapy": stack.enter_context(attached(ours)),
+        }
+        results = measure(targets, options.seconds, options.rounds)
+    print("| 4 KiB I/O | Depth | rdmapy target | Kernel target | Ratio |\n|---|---|---|---|---|")
+    for pattern, depth in CASES:
+        theirs, own = (statistics.median(results[f"{name}-{pattern}-{depth}"]) for name in targets)
+        kind = pattern.replace("rand", "random ")
+        print(f"| {kind} | {depth} | {own:,.0f} | {theirs:,.0f} | {own / theirs:.2f} |")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
