@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import os
 import resource
-import socket
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -179,7 +178,7 @@ def diagnose_port(port: SysfsPort) -> Diagnosis | None:
         return None
     if port.is_infiniband:
         return _diagnose_infiniband_port(port, state)
-    interface = port.interface
+    interface = port.local_interface
     flags = _sysfs.read(f"{_sysfs.INTERFACES}/{interface}/flags") if interface else ""
     if not flags:
         return Diagnosis(f"{port} is down", "Check its cable, and bring its network interface up.")
@@ -215,7 +214,7 @@ def diagnose_no_address(port: SysfsPort) -> Diagnosis:
             "Connections need one, though plain verbs do not. Run `modprobe ib_ipoib` and give the "
             "interface an address, or use the host's network (`docker run --network host`).",
         )
-    if interface not in [name for _, name in socket.if_nameindex()]:
+    if port.local_interface is None:
         where = f"{interface}, which is" if interface else "an interface that is"
         return Diagnosis(
             f"{port} is on {where} in another network namespace",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from typing import NamedTuple
 
 DEVICES = "/sys/class/infiniband"
@@ -73,12 +74,27 @@ class SysfsPort(NamedTuple):
         """Its network interface, by the name that it has in its own network namespace."""
         device = f"{DEVICES}/{self.device}"
         # The first GID may go when the link does. Soft-RoCE has a parent, and hardware a slot.
-        if name := self._read("gid_attrs/ndevs/0") or read(f"{device}/parent"):
+        if name := self.interface_of_gid(0) or read(f"{device}/parent"):
             return name
         for name in entries(f"{device}/device/net"):
             if read(f"{device}/device/net/{name}/dev_port") == str(self.number - 1):
                 return name
         return None
+
+    @property
+    def local_interface(self) -> str | None:
+        """Its interface, if that is in this network namespace."""
+        name = self.interface
+        if name not in [local for _, local in socket.if_nameindex()]:
+            return None
+        # A container's eth0 is not the host's. RoCE's first GID ends as the MAC address does.
+        gid = self._read("gids/0").replace(":", "")
+        mac = read(f"{INTERFACES}/{name}/address").replace(":", "")
+        comparable = mac and gid.startswith("fe80") and not self.is_infiniband
+        return None if comparable and gid[-6:] != mac[-6:] else name
+
+    def interface_of_gid(self, index: int) -> str:
+        return self._read(f"gid_attrs/ndevs/{index}")
 
 
 def ports(device: str | None = None) -> list[SysfsPort]:

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
+import socket
 from collections.abc import Iterator
 
-from rdmapy._host import explain_no_cm, explain_no_device
-from rdmapy._native import Pointer, error_number, ffi, lib
+from rdmapy import _sysfs
+from rdmapy._host import (
+    Diagnosis,
+    diagnose_no_address,
+    diagnose_port,
+    diagnose_unlisted,
+    explain_no_cm,
+    explain_no_device,
+    sentences,
+)
+from rdmapy._native import Pointer, check, error_number, ffi, lib
+from rdmapy._sysfs import SysfsPort
 from rdmapy._text import format_address
-from rdmapy.cm.sockaddr import Address, interface_addresses
-from rdmapy.errors import AddressError, RdmaUnavailable
+from rdmapy.cm.sockaddr import Address, from_native, interface_addresses, parse
+from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable
+from rdmapy.verbs.context import device_name
 from rdmapy.verbs.device import list_devices
 from rdmapy.verbs.enums import PortState
 from rdmapy.verbs.port import query_attributes
@@ -35,12 +48,25 @@ def _scratch_id(channel: Pointer) -> Iterator[Pointer]:
         lib.rdma_destroy_id(made[0])
 
 
-def _is_served(channel: Pointer, address: Address) -> bool:
+def _serving_port(channel: Pointer, address: Address) -> SysfsPort | None:
     # Binding is the one test that holds for RoCE, IP over InfiniBand and iWARP alike.
     with _scratch_id(channel) as scratch:
         if lib.rdma_bind_addr(scratch, address.to_native()) or not scratch.verbs:
-            return False
-        return bool(query_attributes(scratch.verbs, scratch.port_num).state == PortState.ACTIVE)
+            return None
+        if query_attributes(scratch.verbs, scratch.port_num).state != PortState.ACTIVE:
+            return None
+        return SysfsPort(device_name(scratch.verbs.device), scratch.port_num)
+
+
+def served_addresses() -> dict[Address, SysfsPort]:
+    """The addresses of `local_addresses`, in its order, each with its port."""
+    candidates = [address for address in interface_addresses() if not address.ip.is_loopback]
+    candidates.sort(key=lambda address: (address.ip.is_link_local, address.ip.version))
+    channel = create_event_channel()
+    try:
+        return {a: port for a in candidates if (port := _serving_port(channel, a))}
+    finally:
+        lib.rdma_destroy_event_channel(channel)
 
 
 def local_addresses() -> list[str]:
@@ -51,24 +77,78 @@ def local_addresses() -> list[str]:
     Raises:
         RdmaUnavailable: this host cannot do RDMA.
     """
-    channel = create_event_channel()
+    return [address.host for address in served_addresses()]
+
+
+def is_routable(address: Address) -> bool:
+    """Every interface has a link-local IPv6 address, so one says nothing of how it was set up."""
+    return not (address.ip.version == 6 and address.ip.is_link_local)
+
+
+def explain_usable_addresses() -> str:
+    """One line: the addresses that work, and why there is no routable one if there is none."""
     try:
-        served = [
-            a for a in interface_addresses() if not a.ip.is_loopback and _is_served(channel, a)
-        ]
+        served = served_addresses()
+    except RdmaError as error:  # this may be the service thread, describing another error
+        return _one_line(str(error))
+    listed = f"This host's RDMA addresses are: {', '.join(address.host for address in served)}."
+    if any(map(is_routable, served)):
+        return listed
+    if not served:
+        listed = "No address of this host, in this network namespace, is on an active RDMA port."
+    devices = list_devices()
+    ports = [port for port in _sysfs.ports() if port.device in devices]
+    if not ports:
+        return listed
+    port = min(ports, key=lambda port: port.state != "ACTIVE")
+    return f"{listed} {_one_line(diagnose_port(port) or diagnose_no_address(port))}"
+
+
+def _one_line(diagnosis: Diagnosis | str) -> str:
+    return sentences(diagnosis).replace("\n", " ")
+
+
+def _interface_of(address: Address) -> str | None:
+    """None if the address is not local."""
+    first = ffi.new("struct ifaddrs **")
+    check(lib.getifaddrs(first), "list the addresses of this host")
+    try:
+        entry = first[0]
+        while entry:
+            local = from_native(entry.ifa_addr)
+            if local and local.host == address.host:
+                return os.fsdecode(ffi.string(entry.ifa_name)).partition(":")[0]  # eth0:1 is eth0
+            entry = entry.ifa_next
     finally:
-        lib.rdma_destroy_event_channel(channel)
-    served.sort(key=lambda address: (address.ip.is_link_local, address.ip.version))
-    return list(dict.fromkeys(address.host for address in served))
+        lib.freeifaddrs(first[0])
+    return None
 
 
-def _usable() -> str:
-    if served := local_addresses():
-        return f"This host's RDMA addresses are: {', '.join(served)}."
-    return (
-        "No address of this host, in this network namespace, is on an active RDMA port. "
-        "`rdmapy doctor` says why."
-    )
+def _interface_towards(host: str) -> str | None:
+    """The interface of the address that the routing table picks. No packet is sent."""
+    with contextlib.suppress(OSError, ValueError):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(socket.getaddrinfo(host, 9, family, flags=socket.AI_NUMERICHOST)[0][4])
+            text, _, *scope = probe.getsockname()
+        if source := parse(text, 0):
+            return _interface_of(source._replace(zone=scope[1]) if scope else source)
+    return None
+
+
+def _ports_under(interface: str) -> list[SysfsPort]:
+    interfaces = _sysfs.with_lower_interfaces(interface)
+    return [port for port in _sysfs.ports() if port.local_interface in interfaces]
+
+
+def _fault_of(ports: list[SysfsPort]) -> Diagnosis | None:
+    """None if one of them works, as is enough for a bond."""
+    devices = list_devices()
+    faults = [
+        diagnose_port(port) if port.device in devices else diagnose_unlisted(port.device)
+        for port in ports
+    ]
+    return faults[0] if faults and all(faults) else None
 
 
 def check_usable(address: Address, action: str, *, wildcard_ok: bool) -> None:
@@ -76,12 +156,13 @@ def check_usable(address: Address, action: str, *, wildcard_ok: bool) -> None:
     ip = address.ip
     if ip.is_loopback or (ip.is_unspecified and not wildcard_ok):
         raise AddressError(
-            f"cannot {action}: no RDMA device serves {ip}.\n{_usable()}", errno=errno.ENODEV
+            f"cannot {action}: no RDMA device serves {ip}.\n{explain_usable_addresses()}",
+            errno=errno.ENODEV,
         )
     if ip.version == 6 and ip.is_link_local and not address.zone:
         raise AddressError(
             f"cannot {action}: a link-local address needs its zone, as in {ip}%INTERFACE.\n"
-            + _usable(),
+            + explain_usable_addresses(),
             errno=errno.EINVAL,
         )
 
@@ -91,18 +172,45 @@ def bind_error(code: int, address: Address, action: str) -> AddressError:
         advice = "Another RDMA program has that port; `rdma resource show cm_id` lists them."
     elif code == errno.EACCES:
         advice = "Ports below 1024 need CAP_NET_BIND_SERVICE."
-    elif address.ip in (local.ip for local in interface_addresses()):
-        advice = f"No RDMA device serves {address.host}.\n{_usable()}"
     else:
-        advice = f"{address.host} is not an address of this host.\n{_usable()}"
+        advice = explain_unserved(address)
     return AddressError.from_errno(code, action, advice)
 
 
+def explain_unserved(address: Address) -> str:
+    """Why `address` is not among `local_addresses`, as two lines."""
+    host, interface = address.host, _interface_of(address)
+    if interface is None:
+        return f"{host} is not an address of this host.\n{explain_usable_addresses()}"
+    ports = _ports_under(interface)
+    if fault := _fault_of(ports):
+        return f"No RDMA device serves {host}: {fault}"
+    why = (
+        f"{ports[0]} has no GID for it, as while {interface} is down or checks for duplicates"
+        if ports
+        else f"it is on {interface}, which has none"
+    )
+    return f"No RDMA device serves {host}: {why}.\n{explain_usable_addresses()}"
+
+
+def explain_fault_towards(host: str) -> str | None:
+    """What is wrong with the local port that leads to `host`, if anything is."""
+    interface = _interface_towards(host)
+    if interface and (fault := _fault_of(_ports_under(interface))):
+        return f"The route to it leaves by {interface}, but {fault}"
+    return None
+
+
 def resolve_error(code: int, peer: tuple[str, int]) -> AddressError:
-    if code in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENODATA):
-        advice = "It does not answer ARP or neighbour discovery; try ping(8)."
+    if fault := explain_fault_towards(peer[0]):
+        advice = fault
+    elif code in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENODATA):
+        advice = "It does not answer ARP or neighbour discovery.\nCheck the address with ping(8)."
     elif code == errno.ENETUNREACH:
-        advice = f"This host has no route to it.\n{_usable()}"
+        advice = f"This host has no route to it.\n{explain_usable_addresses()}"
     else:
-        advice = f"The route to it does not leave by an RDMA device.\n{_usable()}"
+        interface = _interface_towards(peer[0])
+        by = f", but by {interface}" if interface and not _ports_under(interface) else ""
+        advice = f"The route to it does not leave by an RDMA device{by}.\n"
+        advice += explain_usable_addresses()
     return AddressError.from_errno(code, f"reach {format_address(peer)}", advice)

@@ -48,6 +48,10 @@ def _query(name: str) -> DeviceRecord:
 
 
 def _with_interface(device: str, port: Port) -> Port:
-    # Verbs know it only through a GID: not on InfiniBand, nor from another network namespace.
-    interface = _sysfs.SysfsPort(device, port.number).interface or port.interface
-    return dataclasses.replace(port, interface=interface)
+    # Verbs give an index, which InfiniBand lacks and which misleads in another network namespace.
+    named = _sysfs.SysfsPort(device, port.number)
+    gids = tuple(
+        dataclasses.replace(gid, interface=named.interface_of_gid(gid.index) or gid.interface)
+        for gid in port.gids
+    )
+    return dataclasses.replace(port, interface=named.interface or port.interface, gids=gids)

@@ -1,0 +1,80 @@
+"""`rdmapy doctor`: what keeps this host from doing RDMA, and how to fix it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from rdmapy._text import escape
+from rdmapy.cli.output import CANNOT_RUN, FAILED, json_option, print_json, reporting_errors
+
+if TYPE_CHECKING:
+    from rdmapy.doctor.findings import Finding
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
+
+
+@click.command("doctor")
+@click.argument("host", required=False)
+@click.option(
+    "-I", "--source", metavar="ADDRESS", help="Check this local address, and start from it."
+)
+@click.option(
+    "-W",
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=5,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for each answer from HOST.",
+)
+@json_option
+def command(host: str | None, source: str | None, timeout: float, as_json: bool) -> None:
+    """Check this host's RDMA set-up, and the way to HOST.
+
+    Each problem is printed with its fix. Nothing is changed, and no program need run on HOST. The
+    exit status is 1 if a check failed, and 2 if this host cannot do RDMA. Warnings leave it at 0.
+
+    \b
+    Examples:
+      rdmapy doctor
+      rdmapy doctor 192.0.2.7
+    """
+    from rdmapy.doctor.checkup import examine
+
+    findings = []
+    with reporting_errors(as_json=as_json):
+        for finding in examine(host, source=source, timeout=timeout):
+            findings.append(finding)
+            if not as_json:
+                _print_finding(finding)
+    levels = [finding.level.value for finding in findings]
+    failures, warnings = levels.count("failed"), levels.count("warning")
+    if as_json:
+        print_json({"ok": not failures, "findings": [_describe(finding) for finding in findings]})
+    else:
+        click.echo(f"\n{_count(failures, 'failure')}, {_count(warnings, 'warning')}")
+    if failures:
+        raise SystemExit(CANNOT_RUN if any(f.prevents_rdma for f in findings) else FAILED)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _describe(finding: Finding) -> dict[str, object]:
+    return {
+        "check": finding.check,
+        "level": finding.level.value,
+        "message": finding.message,
+        "fix": finding.fix,
+    }
+
+
+def _print_finding(finding: Finding) -> None:
+    level = finding.level.value
+    label = click.style(f"{level:8}", fg=_COLOURS.get(level))
+    click.echo(f"{label} {finding.check:10} {escape(finding.message)}")
+    if finding.fix:
+        click.echo(f"{'':8} {'fix:':10} {escape(finding.fix)}")
