@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from rdmapy import lab
+from tests.support.processes import invoke_cli
+
+
+@pytest.fixture(scope="module")
+def target(rdma_address):
+    with lab.KernelTarget(rdma_address, 4425) as target:
+        yield target
+
+
+def nvme(target, command, *arguments):
+    named = [] if command == "discover" else ["-n", target.subsystem]
+    return invoke_cli("nvme", command, "-a", target.address, "-s", target.port, *named, *arguments)
+
+
+def test_perf_refuses_to_write_without_being_told_that_it_may():
+    done = invoke_cli("nvme", "perf", "-a", "192.0.2.1", "-n", "nqn", "--write-percent", 1)
+    assert done.returncode == 2
+    assert "--destroy-data" in done.stderr
+
+
+def test_a_bad_nqn_is_bad_usage():
+    done = invoke_cli("nvme", "identify", "-a", "192.0.2.1", "-n", "n" * 300)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "rdmapy: subsystem is 300 bytes long; the limit is 223\n"
+
+
+@pytest.mark.lab_only
+def test_discover_prints_a_table_or_json(target):
+    row = nvme(target, "discover").stdout.splitlines()[-1]
+    assert row.split() == ["subsystem", "rdma", target.address, "4425", target.subsystem]
+    entry = json.loads(nvme(target, "discover", "--json").stdout)["entries"][-1]
+    assert (entry["subsystem_nqn"], entry["port"]) == (target.subsystem, 4425)
+
+
+@pytest.mark.lab_only
+def test_identify_shows_the_controller_and_its_namespaces(target):
+    assert "131072 blocks of 512 bytes (64 MiB), UUID " in nvme(target, "identify").stdout
+    document = json.loads(nvme(target, "identify", "--json").stdout)
+    assert (document["controller"]["model"], document["controller"]["mdts"]) == ("Linux", 8)
+    assert [(each["nsid"], each["nsze"]) for each in document["namespaces"]] == [(1, 131072)]
+
+
+@pytest.mark.lab_only
+def test_a_host_that_is_not_admitted_exits_1_with_the_reason(target):
+    target.add_subsystem("closed", allowed_hosts=["friend"])
+    done = nvme(target, "identify", "-n", "closed", "-q", "stranger")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "status 0x184 (connect invalid host: host_nqn)" in done.stderr
+    assert nvme(target, "identify", "-n", "closed", "-q", "friend").returncode == 0
+
+
+@pytest.mark.lab_only
+def test_perf_only_reads_by_default_and_shows_progress(target):
+    done = nvme(target, "perf", "--duration", 1.2, "--depth", 2, "--json")
+    document = json.loads(done.stdout)
+    assert (document["writes"], document["depth"], document["size"]) == (0, 2, 4096)
+    assert document["completed"] == document["reads"] > 0
+    assert document["latency"]["p50"] > 0
+    assert "IOPS" in done.stderr
+
+
+@pytest.mark.lab_only
+def test_perf_verifies_its_writes_and_exits_1_on_a_bad_block(target):
+    done = nvme(target, "perf", "--count", 4, "--write-percent", 100, "--verify", "--destroy-data")
+    assert done.returncode == 0
+    assert "32 blocks verified, 0 bad" in done.stdout
+    done = nvme(target, "perf", "--count", 5, "--verify", "--json")
+    document = json.loads(done.stdout)
+    assert (done.returncode, document["bad_blocks"][0]["lba"]) == (1, 32)
+    assert "block 32 was never written" in document["error"]["message"]
