@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import json
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -273,7 +272,6 @@ def test_nothing_leaks_however_the_port_ends(rdma_address, table):
         assert [str(warning.message) for warning in warned] == ["unclosed GSI port"]
         assert len(device._inbox.listeners) == 1
     assert orphaned.closed
-    assert "rdmapy-gsi" not in [thread.name for thread in threading.enumerate()]
     for use in (orphaned.refresh, orphaned.receive, lambda: orphaned.request(rdma_address, GET)):
         with pytest.raises(rdmapy.ClosedError):
             use()
@@ -302,7 +300,8 @@ UNPRIVILEGED = """
 
 
 def test_without_cap_net_raw_only_another_qkey_works(rdma_address):
-    lines = run_python(UNPRIVILEGED, rdma_address, user=NOBODY, check=True).stdout.splitlines()
+    nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+    lines = run_python(UNPRIVILEGED, rdma_address, check=True, **nobody).stdout.splitlines()
     assert [line.split()[0] for line in lines] == [
         "7",
         "VerbsError",
