@@ -40,7 +40,7 @@ class BenchServer(Server):
                 raise
             channel = request._reply(memory.remote.pack(), pd, QUEUE_SIZES, Channel)
             with self._holding(channel.session):
-                run(channel.receive_patiently())
+                run(channel.receive())
                 raise ProtocolError("it sent a message, but a benchmark has none")
 
     @contextlib.contextmanager

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import time
+from collections.abc import Callable
+from typing import TypeAlias
 
 from rdmapy._waiting import Exchange
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.errors import ProtocolError, TimedOut
 from rdmapy.ping.protocol import MESSAGE_SIZE
 from rdmapy.verbs.buffer import Buffer
-from rdmapy.verbs.enums import Access, SendFlags
+from rdmapy.verbs.enums import Access, Opcode, SendFlags
 from rdmapy.verbs.remote import RemoteBuffer
-from rdmapy.verbs.requests import Encoded, encode_send
+from rdmapy.verbs.requests import Encoded, encode, encode_send
 from rdmapy.verbs.tracker import CLAIMED
 from rdmapy.verbs.work import Work
 
-QUEUE_SIZES = QueueSizes(max_send_wr=32, max_recv_wr=1, max_send_sge=1)
+Post: TypeAlias = Callable[[], Work]
+
+QUEUE_SIZES = QueueSizes(max_send_wr=64, max_recv_wr=1, max_send_sge=1)
 # More than a message, so that a longer one can be named instead of failing the queue pair.
 _INBOX_SIZE = 1024
 # A peer whose host has vanished never disconnects, so a silent one is checked on this often.
@@ -32,24 +37,25 @@ class Channel:
         self.session = session
         self._memory, self._page = self.allocate(_INBOX_SIZE + 2 * MESSAGE_SIZE, Access.NONE)
         session.on_close(self._page.close)
-        self._inbox = self._page[:_INBOX_SIZE]
-        self._receive = session.qp.post_recv(self._inbox)
+        receive = encode(Opcode.RECEIVE, self._page[:_INBOX_SIZE])
+        self._post_receive = functools.partial(session.qp._recv.post, *receive, CLAIMED, None)
+        self.incoming = self._post_receive()
 
     def allocate(self, size: int, access: Access) -> tuple[mmap.mmap, Buffer]:
         """Like `pd.allocate`, but with the mapping too, which searches and compares quickly."""
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         return memory, self.session.pd.register(memory, access)
 
-    def message(self, slot: int, data: bytes, flags: SendFlags = SendFlags.UNSIGNALED) -> Encoded:
-        """A send of `data` for `post`, good until `slot` (0 or 1) is filled with something else."""
+    def message(self, slot: int, data: bytes, flags: SendFlags = SendFlags.UNSIGNALED) -> Post:
+        """A send of `data`, good until `slot` (0 or 1) is filled with something else."""
         start = _INBOX_SIZE + slot * MESSAGE_SIZE
         self._memory[start : start + MESSAGE_SIZE] = data
         local = self._page[start : start + MESSAGE_SIZE]
-        return encode_send(self.session.pd, local, None, None, None, flags)
+        return self.prepare(encode_send(self.session.pd, local, None, None, None, flags))
 
-    def post(self, request: Encoded) -> Work:
-        """A failure ends the session, so nobody has to wait for the result."""
-        return self.session.qp._send.post(*request, CLAIMED, None)
+    def prepare(self, request: Encoded) -> Post:
+        """Unlike a batch, it can be unsignaled. A failure ends the session, so none goes unseen."""
+        return functools.partial(self.session.qp._send.post, *request, CLAIMED, None)
 
     def knock(self) -> Work:
         """An empty write, which needs no key: the peer's adapter answers, unseen by its program."""
@@ -60,36 +66,31 @@ class Channel:
     def finish(self, work: Work, deadline: float) -> Exchange[bool]:
         """Wait for `work` to succeed. Returns False if the deadline comes first."""
         session = self.session
-        while True:
-            ended = session.ended  # read first: what finished before the end is collected next
-            if work._claim():
-                return True
+        while not work._claim():
             if work.status:
                 raise session.error(work)
-            if ended is not None:
+            if session.ended is not None and not work._claim():  # it may have got in just before
                 raise session.error()
             if time.monotonic() >= deadline:
                 return False
             yield session.tracker, deadline
+        return True
 
-    def receive(self, deadline: float) -> Exchange[bytes | None]:
-        """The peer's next message, or None if the deadline comes first."""
-        work = self._receive
-        if not (yield from self.finish(work, deadline)):
-            return None
-        if work.length != MESSAGE_SIZE:
+    def take(self) -> bytes:
+        """The message that `incoming` has finished with. It is then posted again."""
+        if (length := self.incoming.length) != MESSAGE_SIZE:
             raise ProtocolError(
-                f"it sent a message of {work.length} bytes, but those of a ping have {MESSAGE_SIZE}"
+                f"it sent a message of {length} bytes, but those of a ping have {MESSAGE_SIZE}"
             )
         message = self._memory[:MESSAGE_SIZE]
-        self._receive = self.session.qp.post_recv(self._inbox)
+        self.incoming = self._post_receive()
         return message
 
-    def receive_patiently(self) -> Exchange[bytes]:
+    def receive(self) -> Exchange[bytes]:
         """The peer's next message, however late, for as long as its adapter answers."""
-        while not (message := (yield from self.receive(time.monotonic() + _IDLE_SECONDS))):
+        while not (yield from self.finish(self.incoming, time.monotonic() + _IDLE_SECONDS)):
             yield from self.insist(self.knock())
-        return message
+        return self.take()
 
     def insist(self, work: Work) -> Exchange[None]:
         """Wait for work that needs only the peer's adapter. Soft-RoCE would retry it for ever."""

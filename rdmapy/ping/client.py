@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # A reply that is this late makes us check whether small packets still get through.
 _STALLED_SECONDS = 0.5
 # Only a completion frees entries of the send queue, but each one costs a wake-up.
-_SIGNAL_EVERY = 4
+_SIGNAL_EVERY = 16
 
 
 class Client:
@@ -95,7 +95,8 @@ class Client:
                 f"{name} echoed a corrupt payload: byte {offset} of {self.size} is "
                 f"{echoed[offset]:#04x}, not {sent[offset]:#04x}"
             )
-        self._largest_echoed = max(self._largest_echoed, self.size)
+        if self.size > self._largest_echoed:
+            self._largest_echoed = self.size
         return seconds
 
     def _exchange(self, sequence: int, timeout: float) -> Exchange[float]:
@@ -104,13 +105,15 @@ class Client:
         began = time.monotonic()
         stalled = began + min(timeout / 2, _STALLED_SECONDS)
         for offer in (first, self._offer_sink):
-            channel.post(offer)
-            if (yield from channel.receive(stalled)):
-                continue
-            if self.size > protocol.MTUS[0] and self._largest_echoed < self.size:
-                self._knock = channel.knock()
-            if not (yield from channel.receive(began + timeout)):
-                raise TimedOut(f"{channel.session.name} did not answer a ping in {timeout:g} s.")
+            offer()
+            if not (yield from channel.finish(channel.incoming, stalled)):
+                if self.size > max(self._largest_echoed, protocol.MTUS[0]):
+                    self._knock = channel.knock()
+                if not (yield from channel.finish(channel.incoming, began + timeout)):
+                    raise TimedOut(
+                        f"{channel.session.name} did not answer a ping in {timeout:g} s."
+                    )
+            channel.take()
         return time.monotonic() - began
 
     def _explained(self, error: RdmaError) -> RdmaError:

@@ -17,6 +17,7 @@ from rdmapy.verbs.enums import Access, SendFlags
 from rdmapy.verbs.requests import encode_read, encode_write
 
 _CONFIRM_SECONDS = 60
+_UNSIGNALED = SendFlags.UNSIGNALED
 
 
 class PingServer(Server):
@@ -45,24 +46,25 @@ class _Echo:
         last_source: object = None
         last_sink: object = None
         while True:
-            offer = yield from channel.receive_patiently()
+            offer = yield from channel.receive()
             if offer != last_source:
                 source = protocol.unpack_offer(offer)
                 local = self._room_for(source.length)
-                read, last_source, last_sink = encode_read(local, source, 0), offer, None
-            yield from channel.insist(channel.post(read))
-            channel.post(go_ahead)
+                read = channel.prepare(encode_read(local, source, 0))
+                last_source, last_sink = offer, None
+            yield from channel.insist(read())
+            go_ahead()
 
-            offer = yield from channel.receive_patiently()
+            offer = yield from channel.receive()
             length = self._memory.find(b"\0", 0, source.length) + 1 or source.length
             if (offer, length) != last_sink:
                 sink = protocol.unpack_offer(offer)
                 if sink.length < length:
                     raise ProtocolError(f"it offered {sink.length} bytes for an echo of {length}")
-                write = encode_write(local[:length], sink, None, SendFlags.UNSIGNALED)
+                write = channel.prepare(encode_write(local[:length], sink, None, _UNSIGNALED))
                 last_sink = offer, length
-            channel.post(write)
-            channel.post(go_ahead)  # it cannot overtake the write
+            write()
+            go_ahead()  # it cannot overtake the write
             self._visit.pings += 1
 
     def _room_for(self, size: int) -> Buffer:

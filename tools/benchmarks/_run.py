@@ -1,7 +1,8 @@
 """Finds the benchmarks beside this file, and runs each where its docstring says.
 
 "Needs no RDMA device" runs a script natively. Any other runs in the lab, with the options
-`--count-instructions`, `--cpus N` and `--memory N` if its docstring has them in backquotes.
+`--count-instructions`, `--cpus N` and `--memory N` if its docstring has them in backquotes, and
+not after "without".
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from _support import BUILT, FOLDER, ROOT
 
-_LAB_OPTION = re.compile(r"`(--count-instructions|--(?:cpus|memory) \d+)`")
+_LAB_OPTION = re.compile(r"(?<!without )`(--count-instructions|--(?:cpus|memory) \d+)`")
 _SECONDS_FOR_ONE = 900
 
 
