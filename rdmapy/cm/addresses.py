@@ -168,6 +168,8 @@ def check_usable(address: Address, action: str, *, wildcard_ok: bool) -> None:
 
 
 def bind_error(code: int, address: Address, action: str) -> AddressError:
+    if code == errno.EADDRNOTAVAIL and address.port and _can_be_bound(address):
+        code = errno.EADDRINUSE  # the kernel's code differs when either binding is a wildcard
     if code == errno.EADDRINUSE:
         advice = "Another RDMA program has that port; `rdma resource show cm_id` lists them."
     elif code == errno.EACCES:
@@ -175,6 +177,10 @@ def bind_error(code: int, address: Address, action: str) -> AddressError:
     else:
         advice = explain_unserved(address)
     return AddressError.from_errno(code, action, advice)
+
+
+def _can_be_bound(address: Address) -> bool:
+    return address.ip.is_unspecified or address.host in local_addresses()
 
 
 def explain_unserved(address: Address) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from rdmapy._text import format_address
 from rdmapy._waiting import Exchange, Signal, until
+from rdmapy.cm.addresses import explain_fault_towards
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.identifier import CMId
@@ -70,7 +71,12 @@ def resolve(
             mailbox.id._bind(fitting[0])
         mailbox.id._resolve_address(peer, _RESOLVE_SECONDS)
         late = f"{name} did not answer ARP or neighbour discovery in time; try ping(8)"
-        yield from mailbox.next_event(deadline, late)
+        try:
+            yield from mailbox.next_event(deadline, late)
+        except TimedOut:
+            if fault := explain_fault_towards(peer.host):
+                raise TimedOut(f"{name} did not resolve in time. {fault}") from None
+            raise
         mailbox.id.resolve_route(timeout=_RESOLVE_SECONDS)
         late = f"no path to {name} was found in time; check the subnet manager"
         yield from mailbox.next_event(deadline, late)

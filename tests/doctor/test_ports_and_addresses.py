@@ -1,5 +1,6 @@
 """Ports that are down, and addresses that are missing, moved or wrong."""
 
+import errno
 from functools import partial
 
 import pytest
@@ -36,9 +37,10 @@ def test_a_port_that_is_down_says_why(observe, spare, end, cause, fix):
 def test_a_spare_port_that_is_down_is_only_a_warning(observe, spare):
     faults.ip(f"link set {spare.far_end} down")
     wait_until(lambda: "DOWN" in spare.read("state"))
-    (report,) = observe([], Report.of)
+    report, error = observe([], Report.of, partial(rdmapy.connect, spare.neighbour, 1, timeout=0.3))
     assert report.status == 0
-    assert report.find("port", "warning", spare.device)
+    assert isinstance(error, TimeoutError)
+    assert str(error).endswith(report.find("port", "warning", spare.device))
 
 
 def test_a_port_without_an_address_is_told_to_get_one(observe, spare):
@@ -91,3 +93,11 @@ def test_a_source_that_is_not_local_gets_the_addresses_that_are(rdma_address):
     assert rdma_address in diagnosis
     assert str(caught.value).endswith(diagnosis)
     assert report.find("resolve", "skipped")
+
+
+def test_a_port_taken_by_a_wildcard_is_called_in_use_not_foreign(rdma_address):
+    for first, second in ((None, None), (None, rdma_address), (rdma_address, None)):
+        with rdmapy.listen(first, 0) as taken, pytest.raises(rdmapy.AddressError) as caught:
+            rdmapy.listen(second, taken.address[1])
+        assert caught.value.errno == errno.EADDRINUSE
+        assert "Another RDMA program" in str(caught.value)
