@@ -18,7 +18,7 @@ from rdmapy.verbs.batch import Batch
 from rdmapy.verbs.tracker import Tracker
 
 GOAL = 3000
-SECONDS_FOR_ALL_ANSWERS = 0.02
+SECONDS_FOR_ALL_ANSWERS = 0.01
 
 
 class Meter:
@@ -46,8 +46,9 @@ class Meter:
             run(count)
             return time.thread_time_ns() - started - self.left_out - self.calls * self.overhead
 
-        run(count // 4)
-        return (total(count // 4 + count) - total(count // 4)) // count
+        few = count // 16
+        run(few)
+        return (total(few + count) - total(few)) // count
 
 
 def main() -> None:
@@ -71,11 +72,11 @@ def main() -> None:
         rows = [
             ["`read`", meter.cost(read, 200)],
             ["`run_load`, depth 1", load(512, depth=1, random=True)],
-            ["`run_load`, depth 32, at Soft-RoCE's pace", load(1024, random=True)],
+            ["`run_load`, depth 32, at Soft-RoCE's pace", load(4096, random=True)],
         ]
         Tracker.sleep = meter.without(lambda *_: time.sleep(SECONDS_FOR_ALL_ANSWERS))
-        rows.append(["`run_load`, depth 32, host-bound, in order", load(1024)])
-        rows.append(["`run_load`, depth 32, host-bound, random", bound := load(1024, random=True)])
+        rows.append(["`run_load`, depth 32, host-bound, in order", load(8192)])
+        rows.append(["`run_load`, depth 32, host-bound, random", bound := load(8192, random=True)])
     rows.append([f"The last, over {GOAL:,}", at_most(bound / GOAL, 1)])
     print_table(["4 KiB reads", "Instructions for each"], rows)
 

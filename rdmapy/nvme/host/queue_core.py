@@ -19,12 +19,11 @@ from rdmapy.errors import ClosedError, Disconnected, QueueFull, RdmaError, Timed
 from rdmapy.nvme.host.errors import BrokenProtocol, queue_name
 from rdmapy.nvme.host.memory import Data, Lender, Loan
 from rdmapy.nvme.host.request import Entry, Request
-from rdmapy.nvme.host.rings import RECEIVE_SIZE, CommandRing, CompletionRing
+from rdmapy.nvme.host.rings import CommandRing, CompletionRing
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.sgl import IN_CAPSULE
 from rdmapy.verbs.tracker import CLAIMED
-from rdmapy.verbs.work import Work
 
 HISTORY_LENGTH = 16
 # 0xFFFF stands for "no command" in the error log.
@@ -194,7 +193,7 @@ class QueueCore:
             self.tracker.collect()
             while self.completions.posted[0].length and self.violation is None:
                 try:
-                    self._take_answers()
+                    self._take_answer()
                 except ClosedError:
                     self._fail_pending()
                     return
@@ -212,17 +211,12 @@ class QueueCore:
         if receive.status == 0 and not receive.length:
             self.violated_by_length(0)
 
-    def _take_answers(self) -> None:
-        lengths, receives, slots = self.completions.take()
-        for index, length in enumerate(lengths):
-            if length != Completion.SIZE:
-                self.violated_by_length(length)
-            if self.violation is not None:
-                return
-            start = index * RECEIVE_SIZE
-            self._take_answer(slots[start : start + Completion.SIZE], receives[index])
-
-    def _take_answer(self, answer: bytes, receive: Work) -> None:
+    def _take_answer(self) -> None:
+        receive = self.completions.posted[0]
+        if receive.length != Completion.SIZE:
+            self.violated_by_length(receive.length)
+            return
+        answer = self.completions.take()
         command_id = answer[12] | answer[13] << 8
         requests = self._pending.get(command_id)
         if not requests:

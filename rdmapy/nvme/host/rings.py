@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import operator
 
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.completion import Completion
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.context import DeviceLimits
 from rdmapy.verbs.enums import Opcode, SendFlags
@@ -20,8 +20,7 @@ RECEIVE_SIZE = 32
 # The answer shows that a command arrived, so a send's own completion is only a needless wake-up.
 # Some must have one all the same, or the send queue would never empty.
 _SIGNAL_EVERY = 16
-
-_length_of = operator.attrgetter("length")
+_SEND = Opcode.SEND
 
 
 def queue_sizes(depth: int) -> QueueSizes:
@@ -67,12 +66,12 @@ class CommandRing:
         self._slots: list[tuple[Buffer, memoryview] | None] = [None] * count
         self._sent = 0
 
-    def send(self, command: bytearray | memoryview) -> None:
+    def send(self, command: bytearray) -> None:
         index = self._sent % len(self._slots)
         slot, view = self._slots[index] or self._make_slot(index)
         view[:] = command
         header = self._silent if (self._sent + 1) % _SIGNAL_EVERY else self._signaled
-        self._post(Opcode.SEND, slot, None, slot._handle, header + slot._local, CLAIMED, None)
+        self._post(_SEND, slot, None, slot._handle, header + slot._local, CLAIMED, None)
         self._sent += 1
 
     def _make_slot(self, index: int) -> tuple[Buffer, memoryview]:
@@ -87,8 +86,9 @@ class CompletionRing:
     def __init__(self, session: Session) -> None:
         self._count = count = session.qp.capacity.max_recv_wr
         memory = allocate(session, count * RECEIVE_SIZE)
-        self._view = memory.view
-        slots = (memory[at : at + RECEIVE_SIZE] for at in range(0, len(memory), RECEIVE_SIZE))
+        self._view, self._size = memory.view, len(memory)
+        slots = [memory[at : at + RECEIVE_SIZE] for at in range(0, self._size, RECEIVE_SIZE)]
+        self._views = [slot.view[: Completion.SIZE] for slot in slots]
         posts = [
             (Opcode.RECEIVE, slot, None, slot._handle, PLAIN_SEND + slot._local, CLAIMED, None)
             for slot in slots
@@ -98,23 +98,28 @@ class CompletionRing:
         self._next = 0
         self.posted: list[Work] = list(itertools.starmap(self._post, posts))
 
-    def take(self) -> tuple[list[int], list[Work], bytes]:
-        """The lengths, the work and the slots of the messages that have been collected.
+    def take(self) -> bytes:
+        """The completion in `posted[0]`, which must have finished. Its slot is posted again."""
+        index = self._next
+        completion = self._views[index].tobytes()
+        self.posted.append(self._post(*self._posts[index]))
+        del self.posted[0]
+        self._next = (index + 1) % self._count
+        return completion
 
-        It stops at a receive that failed or was empty, which stays first in `posted`. Nothing here
-        loops in Python, which is what lets the load generator share it.
-        """
-        posted, start = self.posted, self._next
-        lengths = list(itertools.takewhile(bool, map(_length_of, posted)))
-        count = len(lengths)
-        stop = start + count
-        slots = self._view[start * RECEIVE_SIZE : stop * RECEIVE_SIZE].tobytes()
-        if stop >= self._count:
-            self._next = wrapped = stop - self._count
-            slots += self._view[: wrapped * RECEIVE_SIZE]
-        else:
-            self._next = stop
-        works = posted[:count]
-        del posted[:count]
-        posted += itertools.starmap(self._post, self._posts[start:stop])
-        return lengths, works, slots
+    def peek(self) -> bytes:
+        """The slots of the messages that have been collected, if all are whole completions."""
+        lengths = [work.length for work in self.posted]
+        count = len(lengths) if lengths[-1] else lengths.index(0)
+        if lengths.count(Completion.SIZE) != count:
+            return b""
+        start, stop = self._next * RECEIVE_SIZE, (self._next + count) * RECEIVE_SIZE
+        slots = self._view[start:stop].tobytes()
+        return slots if stop <= self._size else slots + self._view[: stop - self._size]
+
+    def skip(self, count: int) -> None:
+        """Post again the first `count` slots of `peek`."""
+        start = self._next
+        self.posted += itertools.starmap(self._post, self._posts[start : start + count])
+        del self.posted[:count]
+        self._next = (start + count) % self._count

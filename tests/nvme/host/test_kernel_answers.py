@@ -12,6 +12,7 @@ pytestmark = pytest.mark.lab_only
 
 IDENTIFY = Command(opcode=AdminOpcode.IDENTIFY, cdw10=1)
 DNR, MORE = 0x4000, 0x2000
+OLDER_KERNEL = os.uname().release.startswith("6.1.")
 CLOSED = "nqn.2026-12.test:closed"
 
 
@@ -78,9 +79,9 @@ def test_discovery_lists_the_service_and_only_the_subsystem_that_admits_us(targe
 
 
 def test_identify_gives_the_limits_and_keeps_the_raw_bytes(target, ctrl):
-    info = ctrl.info
+    info, maxcmd = ctrl.info, 1024 if OLDER_KERNEL else 128
     assert ctrl.admin.get_property(Property.CAPABILITIES) == 0x8200F00007F
-    assert (info.mdts, info.maxcmd, info.sgls, info.ioccsz) == (8, 128, 0x100005, 260)
+    assert (info.mdts, info.maxcmd, info.sgls, info.ioccsz) == (8, maxcmd, 0x100005, 260)
     assert (info.subsystem_nqn, ctrl.max_transfer) == (target.subsystem, 1 << 20)
     assert ctrl.admin.execute(IDENTIFY, read=4096).data == info.raw
 
@@ -179,7 +180,7 @@ def test_a_wrong_io_connect_is_refused(target, enabled, options, answer):
 
 
 def test_an_admin_sqsize_of_1023_is_checked_only_by_the_older_kernel(target, admin):
-    if os.uname().release.startswith("6.1."):
+    if OLDER_KERNEL:
         assert refusal(admin.connect, target.subsystem, sq_size=1023) == (0x4182, 0x2C, "sq_size")
     else:
         controller_id = admin.connect(target.subsystem, sq_size=1023)

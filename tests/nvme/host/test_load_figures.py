@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import pytest
@@ -11,9 +10,8 @@ def test_percentiles_are_within_one_percent():
     generator = random.Random(1)
     values = [int(generator.lognormvariate(11, 2)) + 1 for _ in range(10_000)]
     histogram = Histogram()
-    for start in range(0, len(values), 1000):
-        histogram.samples += values[start : start + 1000]
-        histogram.fold()
+    for value in values:
+        histogram.add(value, 2)
     latency, ordered = histogram.summary(), sorted(value / 1e9 for value in values)
     assert (latency.min, latency.max) == (ordered[0], ordered[-1])
     assert latency.mean == pytest.approx(sum(ordered) / len(ordered))
@@ -27,12 +25,12 @@ def test_no_answers_have_no_latency():
 
 
 def test_a_sequential_load_wraps_round():
-    assert list(itertools.islice(in_order(range(8, 32, 8)), 5)) == [8, 16, 24, 8, 16]
+    assert list(Plan(in_order(range(8, 32, 8))).take_lbas(5)) == [8, 16, 24, 8, 16]
 
 
 def test_a_random_load_reaches_every_place_and_no_other():
     starts = range(5, 85, 8)
-    assert set(itertools.islice(at_random(starts, 3), 1000)) == set(starts)
+    assert set(Plan(at_random(starts, 3)).take_lbas(500)) == set(starts)
 
 
 def test_a_seed_gives_one_sequence_however_it_is_taken():
@@ -43,3 +41,9 @@ def test_a_seed_gives_one_sequence_however_it_is_taken():
 
     assert sequence(1, 1) == sequence(1, 30) != sequence(2, 30)
     assert sum(opcode == 1 for _, opcode in sequence(1, 30)) == pytest.approx(375, abs=60)
+
+
+def test_the_largest_namespace_is_covered_evenly():
+    plan = Plan(at_random(range(7, (1 << 64) - 1), 0))
+    quarters = [plan.next_lba() >> 62 for _ in range(2000)]
+    assert all(420 < quarters.count(quarter) < 580 for quarter in range(4))

@@ -1,21 +1,21 @@
 """The loop that keeps a queue full.
 
-Bytecode is what limits a load, so none runs for a single command: each turn takes all the answers
-that have come and replaces them together, in calls that loop in C.
+Bytecode is what limits a load. So when several answers have come, they are taken and replaced
+together, in calls that loop in C. Those calls cost too much to set up for one or two, and cannot
+explain a failure or verify data; then commands go one at a time.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-import operator
 import random
 import struct
 import sys
 import time
-from array import array
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from itertools import groupby, repeat
+from operator import itemgetter
 from typing import TypeAlias
 
 from rdmapy._waiting import Exchange, deadline_after
@@ -23,7 +23,7 @@ from rdmapy.errors import ClosedError, QueueFull, RdmaError, TimedOut
 from rdmapy.nvme.host.errors import CommandError, VerificationError, queue_name
 from rdmapy.nvme.host.load.plan import Plan
 from rdmapy.nvme.host.load.result import Histogram, LoadResult
-from rdmapy.nvme.host.load.trains import LONGEST_TRAIN, Train, Trains
+from rdmapy.nvme.host.load.trains import LONGEST_TRAIN, Trains
 from rdmapy.nvme.host.load.verifier import Verifier
 from rdmapy.nvme.host.memory import keyed_sgl
 from rdmapy.nvme.host.queue_core import QueueCore, guards
@@ -37,21 +37,23 @@ from rdmapy.verbs.enums import Access
 
 Progress: TypeAlias = Callable[[LoadResult], object]
 # What the commands of one train share: when it left, and its ids, LBAs and opcodes.
-_Departure: TypeAlias = "tuple[int, Sequence[int], array[int], bytearray | None]"
+_Departure: TypeAlias = tuple[int, Sequence[int], Sequence[int], Sequence[int] | None]
 
 # A slot goes through several ids, so that an answer which comes twice is noticed.
 _IDS_FOR_A_SLOT = 8
-_SAMPLES_TO_FOLD = 1024
+_FEWEST_TOGETHER = 4
 _BREATH_NS, _PROGRESS_NS = 20_000_000, 1_000_000_000
 _STATUS_BITS = 0x0FFE
 _BIG_ENDIAN = sys.byteorder == "big"
-_departure_time = operator.itemgetter(0)
+_READ, _WRITE = int(IOOpcode.READ), int(IOOpcode.WRITE)
+_put_lba = struct.Struct("<Q").pack_into
+_id_and_status = struct.Struct("<12xHH").unpack
 _clock = time.monotonic_ns
 
 
 @functools.lru_cache(maxsize=256)
-def _ids_and_statuses(count: int) -> Callable[[bytes], tuple[int, ...]]:
-    return struct.Struct("<" + f"12xHH{RECEIVE_SIZE - Completion.SIZE}x" * count).unpack
+def _ids_in(count: int) -> Callable[[bytes], tuple[int, ...]]:
+    return struct.Struct("<" + f"12xH{RECEIVE_SIZE - 14}x" * count).unpack
 
 
 class Engine:
@@ -86,7 +88,7 @@ class Engine:
         """`timeout` is the longest that the target may stay silent."""
         core = self._core
         for guard in guards:
-            guard(core, self._plan.opcode or IOOpcode.WRITE)
+            guard(core, self._plan.opcode or _WRITE)
         self._unsent = count
         self._patience = math.inf if timeout is None else timeout
         yield from core.borrow(deadline_after(timeout))
@@ -112,13 +114,13 @@ class Engine:
     def _prepare(self, memory: Buffer) -> None:
         size, self._data = self._size, memory.view
         self._trains = Trains(self._core)
-        if self._plan.opcode != IOOpcode.READ and self._verifier is None:
+        if self._plan.opcode != _READ and self._verifier is None:
             # Zeros would flatter a target that compresses.
             for start in range(0, len(memory), size):
                 self._data[start : start + size] = random.Random(start).randbytes(size)
         sgls = [keyed_sgl(memory[at : at + size]) for at in range(0, len(memory), size)]
         capsule = bytearray(self._template)
-        capsule[0] = self._plan.opcode or IOOpcode.READ
+        capsule[0] = self._plan.opcode or _READ
         self._capsules = []
         for number in range(len(self._next_id)):
             capsule[2:4] = number.to_bytes(2, "little")
@@ -132,10 +134,15 @@ class Engine:
         stop_at = now + duration * 1e9
         breathe_at, report_at = now + _BREATH_NS, now + _PROGRESS_NS
         free: Sequence[int] = range(self._depth)
+        singly = self._verifier is not None or self._depth < _FEWEST_TOGETHER
         while True:
             while free and self._unsent:
-                length = min(LONGEST_TRAIN, self._unsent)
-                if (blocked := self._send(free[:length])) is not None:
+                if singly or len(free) < _FEWEST_TOGETHER or self._unsent < _FEWEST_TOGETHER:
+                    length, blocked = 1, self._send_one(free[0])
+                else:
+                    length = min(LONGEST_TRAIN, self._unsent)
+                    blocked = self._send_together(free[:length])
+                if blocked is not None:
                     yield from self._send_later(blocked)
                 free = free[length:]
             if not in_flight:
@@ -159,11 +166,13 @@ class Engine:
                     return
                 if self._may_wait(deadline):
                     yield tracker, deadline
-            free = self._take_answers()
-            now = self._now
+            self._now = now = _clock()
+            many = not singly and posted[_FEWEST_TOGETHER - 1].length
+            free = (many and self._take_together()) or self._take_singly()
             if now >= stop_at:
                 self._unsent = 0
             if core.violation is not None:
+                self._stop(core.error())
                 return
 
     def _may_wait(self, deadline: float) -> bool:
@@ -178,88 +187,101 @@ class Engine:
             core.end(silence)
         return core.session.ended is None
 
-    def _send(self, ids: Sequence[int]) -> Train | None:
-        """Returns the train if there was no room for it."""
+    def _send_one(self, number: int) -> Callable[[], object] | None:
+        """If there was no room, returns the post to try again."""
+        plan, capsule = self._plan, bytearray(self._capsules[number])
+        lba, opcodes = plan.next_lba(), None
+        if plan.opcode is None:
+            capsule[:1] = opcodes = plan.take_opcodes(1)
+            self._writes += opcodes[0] == _WRITE
+        if self._verifier is not None:
+            lba = self._verifier.before(self._data, number % self._depth, lba, capsule[0])
+        _put_lba(capsule, 40, lba)
+        self._in_flight[number] = _clock(), (number,), (lba,), opcodes
+        self._submitted += 1
+        self._unsent -= 1
+        try:
+            self._core.commands.send(capsule)
+        except QueueFull:
+            return functools.partial(self._core.commands.send, capsule)
+        return None
+
+    def _send_together(self, ids: Sequence[int]) -> Callable[[], object] | None:
         count, plan = len(ids), self._plan
         train = self._trains.idle(count)
-        train.capsules[:] = b"".join(map(self._capsules.__getitem__, ids))
+        train.capsules[:] = b"".join(itemgetter(*ids)(self._capsules))
         lbas, opcodes = plan.take_lbas(count), None
         if plan.opcode is None:
             train.opcodes[:] = opcodes = plan.take_opcodes(count)
-            self._writes += opcodes.count(IOOpcode.WRITE)
-        if self._verifier is not None:
-            slots = [number % self._depth for number in ids]
-            self._verifier.before(self._data, slots, lbas, opcodes or repeat(plan.opcode or 0))
+            self._writes += opcodes.count(_WRITE)
+        packed = lbas
         if _BIG_ENDIAN:
-            lbas.byteswap()
-        train.lbas[:] = lbas
+            (packed := lbas[:]).byteswap()
+        train.lbas[:] = packed
         self._in_flight.update(zip(ids, repeat((_clock(), ids, lbas, opcodes))))
         self._submitted += count
         self._unsent -= count
         try:
-            train.post()
+            train.batch._post_batch()
         except QueueFull:
-            return train
+            return train.batch._post_batch
         return None
 
-    def _send_later(self, train: Train) -> Exchange[None]:
+    def _send_later(self, post: Callable[[], object]) -> Exchange[None]:
         """The acknowledgements of earlier sends are far behind the answers to them."""
         deadline = time.monotonic() + self._patience
         while self._may_wait(deadline):
             self._core.tracker.collect()
             try:
-                train.post()
+                post()
             except QueueFull:
                 yield self._core.tracker, deadline
             else:
                 return
 
-    def _take_answers(self) -> Sequence[int]:
-        """Returns the ids for the next commands."""
-        lengths, _, slots = self._core.completions.take()
-        self._now = now = _clock()
-        count = len(lengths)
-        fields = _ids_and_statuses(count)(slots)
-        ids = fields[::2]
-        if lengths.count(Completion.SIZE) != count or self._verifier or max(fields[1::2]) > 1:
-            return self._take_one_by_one(lengths, slots, fields)
+    def _take_together(self) -> Sequence[int]:
+        """Returns the ids for the next commands, or none if some answer needs a closer look."""
+        ring = self._core.completions
+        slots = ring.peek()
+        count = len(slots) // RECEIVE_SIZE
+        # The status word is bytes 14 and 15. Its lowest bit is the phase, which means nothing.
+        failures = slots[14::RECEIVE_SIZE].strip(b"\0\1") or slots[15::RECEIVE_SIZE].strip(b"\0")
+        if failures or count < _FEWEST_TOGETHER:
+            return ()
+        ids = _ids_in(count)(slots)
+        ring.skip(count)
         departures = list(map(self._in_flight.pop, ids, repeat(None)))
-        if not all(departures):
-            self._core.violated_by_id(ids[departures.index(None)])
-            self._stop(self._core.error())
-            departures = list(filter(None, departures))
-        self._answered += len(departures)
-        samples = self._latencies.samples
-        samples += map(operator.sub, repeat(now), map(_departure_time, departures))  # type: ignore[arg-type]
-        if len(samples) >= _SAMPLES_TO_FOLD:
-            self._latencies.fold()
-        return list(map(self._next_id.__getitem__, ids))
+        for departure, run in groupby(departures):
+            if departure is not None:
+                together = len(list(run))
+                self._answered += together
+                self._latencies.add(self._now - departure[0], together)
+            elif self._core.violation is None:
+                self._core.violated_by_id(ids[departures.index(None)])
+        return () if self._core.violation else itemgetter(*ids)(self._next_id)
 
-    def _take_one_by_one(
-        self, lengths: list[int], slots: bytes, fields: tuple[int, ...]
-    ) -> Sequence[int]:
+    def _take_singly(self) -> Sequence[int]:
         core, verifier, free = self._core, self._verifier, []
-        for index, length in enumerate(lengths):
-            number, failed = fields[2 * index], fields[2 * index + 1] & _STATUS_BITS
+        ring = core.completions
+        while (length := ring.posted[0].length) and core.violation is None:
             if length != Completion.SIZE:
                 core.violated_by_length(length)
-            elif number not in self._in_flight:
-                core.violated_by_id(number)
-            if core.violation is not None:
-                self._stop(core.error())
                 break
-            departure = self._in_flight.pop(number)
+            answer = ring.take()
+            number, status = _id_and_status(answer)
+            departure = self._in_flight.pop(number, None)
+            if departure is None:
+                core.violated_by_id(number)
+                break
             self._answered += 1
-            self._latencies.samples.append(self._now - departure[0])
-            if failed:
-                self._fail(number, departure, slots[index * RECEIVE_SIZE :])
+            self._latencies.add(self._now - departure[0], 1)
+            if failed := status & _STATUS_BITS:
+                self._fail(number, departure, answer)
             if verifier is not None:
                 verifier.after(self._data, number % self._depth, succeeded=not failed)
                 if verifier.bad_blocks:
                     self._unsent = 0
             free.append(self._next_id[number])
-        if len(self._latencies.samples) >= _SAMPLES_TO_FOLD:
-            self._latencies.fold()
         return free
 
     def _fail(self, number: int, departure: _Departure, answer: bytes) -> None:
@@ -267,7 +289,7 @@ class Engine:
         if self._error is None:
             _, ids, lbas, opcodes = departure
             capsule, place = bytearray(self._capsules[number]), ids.index(number)
-            capsule[40:48] = lbas[place : place + 1].tobytes()
+            _put_lba(capsule, 40, lbas[place])
             if opcodes is not None:
                 capsule[0] = opcodes[place]
             command, completion = Command.unpack(capsule), Completion.unpack(answer)
@@ -278,7 +300,7 @@ class Engine:
 
     def _result(self, *, lost: int) -> LoadResult:
         verifier, error = self._verifier, self._error
-        writes = self._submitted if self._plan.opcode == IOOpcode.WRITE else self._writes
+        writes = self._submitted if self._plan.opcode == _WRITE else self._writes
         if verifier is not None and verifier.bad_blocks:
             error = VerificationError(verifier.bad_blocks)
         return LoadResult(

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import random
-import struct
+import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rdmapy.nvme.wire.opcodes import IOOpcode
 
 _CHUNK = 512
-_unpack_draws = struct.Struct(f"<{_CHUNK}Q").unpack
+_READ, _WRITE = int(IOOpcode.READ), int(IOOpcode.WRITE)
 
 
 class Plan:
@@ -22,18 +21,25 @@ class Plan:
         opcode: that of every command, or None for a mix.
     """
 
-    def __init__(self, lbas: Iterator[int], write_fraction: float = 0, seed: int = 0) -> None:
-        self._source = lbas
+    def __init__(
+        self, chunks: Iterator[array[int]], write_fraction: float = 0, seed: int = 0
+    ) -> None:
+        self._chunks = chunks
         self._lbas = array("Q")
         self._opcodes = bytearray()
         self._weights = (write_fraction, 1.0)
         self._random = random.Random(f"opcodes {seed}")
-        self.opcode = {0.0: IOOpcode.READ, 1.0: IOOpcode.WRITE}.get(write_fraction)
+        self.opcode = {0.0: _READ, 1.0: _WRITE}.get(write_fraction)
+
+    def next_lba(self) -> int:
+        if not self._lbas:
+            self._lbas += next(self._chunks)
+        return self._lbas.pop(0)
 
     def take_lbas(self, count: int) -> array[int]:
         lbas = self._lbas
         if len(lbas) < count:
-            lbas.fromlist(list(itertools.islice(self._source, _CHUNK)))
+            lbas += next(self._chunks)
         taken = lbas[:count]
         del lbas[:count]
         return taken
@@ -41,23 +47,36 @@ class Plan:
     def take_opcodes(self, count: int) -> bytearray:
         opcodes = self._opcodes
         if len(opcodes) < count:
-            kinds = (int(IOOpcode.WRITE), int(IOOpcode.READ))
+            kinds = (_WRITE, _READ)
             opcodes.extend(self._random.choices(kinds, cum_weights=self._weights, k=_CHUNK))
         taken = opcodes[:count]
         del opcodes[:count]
         return taken
 
 
-def in_order(starts: range) -> Iterator[int]:
-    return itertools.chain.from_iterable(itertools.repeat(starts))
+def listed(lbas: Iterable[int]) -> Iterator[array[int]]:
+    source = iter(lbas)
+    while True:
+        yield array("Q", list(itertools.islice(source, _CHUNK)))
 
 
-def at_random(starts: range, seed: int) -> Iterator[int]:
-    # 64 random bits for each, so that the remainder favours no place to speak of.
-    generator, repeat = random.Random(seed), itertools.repeat
-    chunks = map(_unpack_draws, map(generator.randbytes, repeat(8 * _CHUNK)))
-    count = (starts.stop - starts.start) // starts.step
-    lbas = map(operator.mod, itertools.chain.from_iterable(chunks), repeat(count))
-    if starts.step > 1:
-        lbas = map(operator.mul, lbas, repeat(starts.step))
-    return map(operator.add, lbas, repeat(starts.start)) if starts.start else lbas
+def in_order(starts: range) -> Iterator[array[int]]:
+    return listed(itertools.chain.from_iterable(itertools.repeat(starts)))
+
+
+def at_random(starts: range, seed: int) -> Iterator[array[int]]:
+    """A chunk is worked out as one long integer, which costs a fraction of a loop over it.
+
+    Each LBA has a lane of 128 bits. 64 random bits times the number of places leave an evenly
+    chosen place in the lane's upper half.
+    """
+    generator, places = random.Random(seed), (starts.stop - starts.start) // starts.step
+    ones = int.from_bytes((1).to_bytes(16, "little") * _CHUNK, "little")
+    lower_halves, firsts = ones * ((1 << 64) - 1), ones * starts.start
+    while True:
+        draws = generator.getrandbits(128 * _CHUNK) & lower_halves
+        lanes = (draws * places >> 64 & lower_halves) * starts.step + firsts
+        chunk = array("Q", lanes.to_bytes(16 * _CHUNK, "little"))[::2]
+        if sys.byteorder == "big":
+            chunk.byteswap()
+        yield chunk

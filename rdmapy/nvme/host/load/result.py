@@ -77,34 +77,24 @@ class LoadResult:
 
 
 class Histogram:
-    """Of nanoseconds, in buckets that grow with the value, so its size is bounded.
-
-    Attributes:
-        samples: new values, for the next `fold`.
-    """
+    """Of nanoseconds, in buckets that grow with the value, so its size is bounded."""
 
     def __init__(self) -> None:
-        self.samples: list[int] = []
-        self._buckets: collections.Counter[int] = collections.Counter()
+        self._buckets: collections.defaultdict[int, int] = collections.defaultdict(int)
         self._total = self._largest = 0
         self._smallest = math.inf
 
-    def fold(self) -> None:
-        buckets = self._buckets
-        # Commands that went out and came back together have one value.
-        tally = collections.Counter(self.samples)
-        self.samples.clear()
-        for value, count in tally.items():
-            shift = max(value.bit_length() - _SIGNIFICANT_BITS, 0)
-            buckets[(value >> shift << shift) + (1 << shift >> 1)] += count
-            self._total += value * count
-        if tally:
-            self._smallest = min(self._smallest, min(tally))
-            self._largest = max(self._largest, max(tally))
+    def add(self, value: int, count: int) -> None:
+        shift = (value >> _SIGNIFICANT_BITS).bit_length()
+        self._buckets[value >> shift << shift] += count
+        self._total += value * count
+        if value < self._smallest:
+            self._smallest = value
+        if value > self._largest:
+            self._largest = value
 
     def summary(self) -> Latency | None:
-        self.fold()
-        count = self._buckets.total()
+        count = sum(self._buckets.values())
         if not count:
             return None
         ordered = sorted(self._buckets.items())
@@ -113,7 +103,8 @@ class Histogram:
             above = count - -(-count * per_mille // 1000)
             for value, within in reversed(ordered):
                 if (above := above - within) < 0:
-                    return min(max(value, self._smallest), self._largest) / 1e9
+                    middle = value + (1 << (value >> _SIGNIFICANT_BITS).bit_length() >> 1)
+                    return min(max(middle, self._smallest), self._largest) / 1e9
             raise AssertionError("the buckets hold every sample")
 
         return Latency(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rdmapy._checks import instance, integer
 from rdmapy._waiting import Exchange, deadline_after
 from rdmapy.nvme.host.load.engine import Engine, Progress
-from rdmapy.nvme.host.load.plan import Plan, at_random, in_order
+from rdmapy.nvme.host.load.plan import Plan, at_random, in_order, listed
 from rdmapy.nvme.host.load.result import LoadResult
 from rdmapy.nvme.host.load.verifier import Verifier
 
@@ -87,7 +87,7 @@ def read_back(
     step, written = _blocks_in(namespace, load.size), dict(load._written or {})
     verifier = Verifier(range(0, namespace.blocks, step), block_size, written=written)
     engine = Engine(
-        core, Plan(iter(sorted(written))), verifier,
+        core, Plan(listed(sorted(written))), verifier,
         nsid=namespace.nsid, block_size=block_size, blocks=step, depth=min(load.depth, core.depth),
     )  # fmt: skip
     return engine.run(len(written), math.inf, timeout, None)

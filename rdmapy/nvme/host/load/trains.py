@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import functools
-from collections.abc import Callable
-
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.host.rings import capsule_flags
 from rdmapy.nvme.wire.command import Command
@@ -20,10 +16,10 @@ _LBA_WORD = 5
 class Train:
     """`capsules` is all of its memory; `lbas` and `opcodes` are those fields of each capsule."""
 
-    __slots__ = ("batch", "capsules", "lbas", "opcodes", "post")
+    __slots__ = ("batch", "capsules", "lbas", "opcodes")
 
-    def __init__(self, capsules: memoryview, post: Callable[[], object], batch: Batch | None):
-        self.capsules, self.post, self.batch = capsules, post, batch
+    def __init__(self, capsules: memoryview, batch: Batch) -> None:
+        self.capsules, self.batch = capsules, batch
         self.lbas = capsules.cast("Q")[_LBA_WORD :: Command.SIZE // 8]
         self.opcodes = capsules[:: Command.SIZE]
 
@@ -34,19 +30,12 @@ class Trains:
     def __init__(self, core: QueueCore) -> None:
         self._core = core
         self._memory: list[Buffer] = []
-        self._by_length: list[collections.deque[Train]] = [
-            collections.deque() for _ in range(LONGEST_TRAIN + 1)
-        ]
-        # A batch always has a completion, and waking for that would slow a shallow load.
-        alone = memoryview(bytearray(Command.SIZE))
-        self._by_length[1].append(Train(alone, functools.partial(core.commands.send, alone), None))
+        self._by_length: list[list[Train]] = [[] for _ in range(LONGEST_TRAIN + 1)]
 
     def idle(self, length: int) -> Train:
         trains = self._by_length[length]
-        if trains:
-            train = trains[0]
-            if train.batch is None or train.batch.status is not None:
-                trains.rotate(-1)
+        for train in trains:
+            if train.batch.status is not None:
                 return train
         trains.append(train := self._make(length))
         return train
@@ -58,7 +47,7 @@ class Trains:
         batch = session.qp.prepare(
             Send(memory[at : at + size], flags=flags) for at in range(0, length * size, size)
         )
-        return Train(memory.view, batch._post_batch, batch)
+        return Train(memory.view, batch)
 
     def close(self) -> None:
         self._core.tracker.poll()  # which forgets the batches that have finished

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from array import array
-from collections.abc import Iterable, Sequence
 
 from rdmapy.nvme.wire.opcodes import IOOpcode
 from rdmapy.nvme.wire.stamp import BadBlock, check_blocks, stamp_blocks
@@ -43,25 +41,21 @@ class Verifier:
         self.verified_blocks = 0
         self.bad_blocks: list[BadBlock] = []
 
-    def before(
-        self, memory: memoryview, slots: Sequence[int], lbas: array[int], opcodes: Iterable[int]
-    ) -> None:
-        """Commands that overlap have no defined outcome, so one may be moved to the next place."""
+    def before(self, memory: memoryview, slot: int, lba: int, opcode: int) -> int:
+        """Returns the LBA to use: commands that overlap have no defined outcome, so it may move."""
         starts = self._starts
-        for index, (slot, opcode) in enumerate(zip(slots, opcodes, strict=False)):
-            lba = lbas[index]
-            while lba in self._busy:
-                lba = lba + starts.step if lba + starts.step < starts.stop else starts.start
-            lbas[index] = lba
-            self._busy.add(lba)
-            data, generation = memory[slot * self._size : (slot + 1) * self._size], None
-            if opcode == IOOpcode.WRITE:
-                generation = next(self._generations)
-                self.written.pop(lba, None)
-                stamp_blocks(data, lba=lba, generation=generation, block_size=self._block_size)
-            else:
-                data[:] = self._zeros  # or a read that brought nothing could pass
-            self._doing[slot] = lba, generation
+        while lba in self._busy:
+            lba = lba + starts.step if lba + starts.step < starts.stop else starts.start
+        self._busy.add(lba)
+        data, generation = memory[slot * self._size : (slot + 1) * self._size], None
+        if opcode == IOOpcode.WRITE:
+            generation = next(self._generations)
+            self.written.pop(lba, None)
+            stamp_blocks(data, lba=lba, generation=generation, block_size=self._block_size)
+        else:
+            data[:] = self._zeros  # or a read that brought nothing could pass
+        self._doing[slot] = lba, generation
+        return lba
 
     def after(self, memory: memoryview, slot: int, *, succeeded: bool) -> None:
         lba, generation = self._doing.pop(slot)
