@@ -11,6 +11,7 @@ from rdmapy import (
     QPType,
     SendFlags,
 )
+from tests.support.resources import no_leaks
 from tests.support.verbs import SOON
 
 ALL_NODES = "ff02::1"  # every interface is in this group, so Soft-RoCE needs no join
@@ -101,3 +102,9 @@ def test_multicast_reaches_each_attached_queue_pair_until_it_detaches(rig, qps):
         qps[0].detach_multicast(ALL_NODES)
     with pytest.raises(ValueError, match="only a UD queue pair"):
         rig.a.attach_multicast(ALL_NODES)
+
+
+@pytest.mark.lab_only
+def test_closing_a_queue_pair_detaches_it_from_its_groups(rig):
+    with no_leaks(), rig.pd.create_qp(QPType.UD, rig.cq) as qp:
+        qp.attach_multicast(ALL_NODES)

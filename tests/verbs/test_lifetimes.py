@@ -1,5 +1,6 @@
 """Closing and dropping, in any order."""
 
+import contextlib
 import copy
 import gc
 import inspect
@@ -7,6 +8,7 @@ import itertools
 import logging
 import os
 import random
+import sys
 import warnings
 
 import pytest
@@ -172,6 +174,31 @@ def test_every_method_and_property_raises_after_close(rig):
     for call in (batch.post, lambda: len(region), lambda: region[:1], lambda: qp.post_send([])):
         with pytest.raises(ClosedError):
             call()
+
+
+@forked
+def test_work_that_succeeds_fails_or_is_refused_leaves_no_object_behind(rig):
+    buffer, (failed, _) = rig.buffer(8), rig.pair()
+    failed.modify(state=rdmapy.QPState.ERROR)
+    batch = rig.a.prepare([rdmapy.Write(buffer, buffer.remote)] * 2)
+
+    def blocks_after(rounds):
+        for _ in range(rounds):
+            rig.b.post_recv([buffer[:4], buffer[4:]], context=[])
+            rig.a.post_send(buffer, immediate=1000)
+            batch.post().wait(timeout=SOON)
+            with contextlib.suppress(rdmapy.CompletionError):
+                failed.post_send(buffer).wait()
+            with contextlib.suppress(ValueError):
+                rig.a.post_write(buffer, buffer[:1].remote)
+            rig.cq.poll()
+        gc.collect()
+        sys._clear_type_cache()  # it keeps the names of methods that C has called
+        return sys.getallocatedblocks(), sys.getrefcount(buffer)
+
+    before, after = blocks_after(30), blocks_after(200)
+    assert after[0] - before[0] < 100
+    assert after[1] == before[1]
 
 
 def test_objects_cannot_be_copied(rig):
