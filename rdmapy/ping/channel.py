@@ -93,6 +93,6 @@ class Channel:
         return self.take()
 
     def insist(self, work: Work) -> Exchange[None]:
-        """Wait for work that needs only the peer's adapter. Soft-RoCE would retry it for ever."""
+        """Wait for work that needs only the peer's adapter. Soft-RoCE may retry it for ever."""
         if not (yield from self.finish(work, time.monotonic() + _SILENT_SECONDS)):
             raise TimedOut(f"no answer for {_SILENT_SECONDS:g} s: it has gone, or the MTUs differ")

@@ -59,9 +59,7 @@ def test_a_sweep_finds_a_mismatch_that_rping_says_nothing_of(rdma_link):
     rdma_link.a.set(mtu=JUMBO)
     rdma_link.b.set(mtu=1500)
     with rping_server(rdma_link.b.address, "-S", 65535) as rping:
-        status, result = ping_json(
-            "--sweep", "-c", 1, "-W", 2, "-p", rping.port, rdma_link.b.address
-        )
+        status, result = ping_json("--sweep", "-c", 1, "-p", rping.port, rdma_link.b.address)
     assert (status, result["mtu_mismatch"], result["size"]) == (1, True, 2048)
     assert "carries 1024 and loses 2048" in result["error"]["message"]
 

@@ -53,8 +53,10 @@ def writes(host: str) -> list[object]:
 
 def pings(host: str) -> list[object]:
     with ping_cost.both_servers(host):
-        theirs = ping_cost.cost(ping_cost.rping_client, host, ping_cost.THEIRS, 64)
-        ours = ping_cost.cost(ping_cost.our_client, host, ping_cost.OURS, 64)
+        theirs = ping_cost.cost(
+            ping_cost.rping_client, host, ping_cost.THEIRS, 64, time.monotonic_ns
+        )
+        ours = ping_cost.cost(ping_cost.our_client, host, ping_cost.OURS, 64, time.monotonic_ns)
     ratio = at_most(ours / theirs, 1.5)
     return ["One ping, ms: best of 3", f"rping: {theirs / 1e6:.2f}", f"{ours / 1e6:.2f}", ratio]
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from _support import at_most, output_of, print_table, serving
 
@@ -34,13 +36,26 @@ def rping_client(host: str, port: int, size: int, count: int) -> None:
     output_of(["rping", "-c", "-V", "-a", host, "-p", port, "-S", size, "-C", count])
 
 
-def cost(client: Callable[[str, int, int, int], None], host: str, port: int, size: int) -> int:
-    def spent(count: int) -> int:
-        began = time.perf_counter_ns()
-        client(host, port, size, count)
-        return time.perf_counter_ns() - began
+def busy_ns() -> int:
+    """The clock without the time that the guest was idle, in which it runs on."""
+    idle = re.findall(r"\.(?:idle|iowait)_sleeptime *: (\d+)", Path("/proc/timer_list").read_text())
+    if not idle:
+        raise SystemExit("this kernel does not show its idle time in /proc/timer_list")
+    return time.perf_counter_ns() - sum(map(int, idle))
 
-    # The least of three: the clock also runs while the guest is idle, as on a retransmission.
+
+def cost(
+    client: Callable[[str, int, int, int], None],
+    host: str,
+    port: int,
+    size: int,
+    clock: Callable[[], int] = busy_ns,
+) -> int:
+    def spent(count: int) -> int:
+        began = clock()
+        client(host, port, size, count)
+        return clock() - began
+
     short, long = (min(spent(count) for _ in range(3)) for count in (SHORT, LONG))
     return round((long - short) / (LONG - SHORT))
 
