@@ -166,14 +166,14 @@ class QueuePair(Posting):
         *,
         service_level: int = 0,
         ack_timeout: int = 14,
-        retry_count: int = 7,
+        retry_count: int = 6,
         rnr_retry: int = 7,
     ) -> None:
         """Make an RC or UC queue pair ready to talk to `peer`, which has to do the same.
 
         The MTU and the read depth are the smaller of the two sides'. `QPAttributes` explains the
         options: by default a silent peer fails a request in about half a second, and a peer with no
-        receive posted holds it up for ever.
+        receive posted holds it up for ever. Soft-RoCE takes a `retry_count` of 7 to mean for ever.
 
         Raises:
             TransitionError: the device refused. The message names the attribute or GID at fault.

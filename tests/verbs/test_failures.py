@@ -89,9 +89,9 @@ def test_a_peer_without_a_receive_is_named_when_retries_are_limited(rig):
     assert "no receive posted" in str(error)
 
 
-def test_a_silent_peer_is_named(rig):
+def test_a_silent_peer_is_found_by_default_and_named(rig):
     a, never_connected = rig.qp(), rig.qp()
-    a.connect(never_connected.endpoint, ack_timeout=10, retry_count=1)
+    a.connect(never_connected.endpoint)
     error = failure_of(a.post_send([]))
     assert error.status == Status.RETRIES_EXCEEDED
     assert "did not answer" in str(error)

@@ -175,6 +175,7 @@ def test_ctrl_c_at_any_point_leaves_the_queue_pair_usable_and_the_memory_free(ri
 
     source.close()
     memory.clear()
+    assert rig.cq._handle.users == 0, "the queue could never be destroyed"
 
 
 @forked
