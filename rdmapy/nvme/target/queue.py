@@ -18,7 +18,7 @@ from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.pool import BufferPool
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.errors import RegistrationError
-from rdmapy.nvme.target import fabrics
+from rdmapy.nvme.target import fabrics, fast_lane
 from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import Origin
 from rdmapy.nvme.target.task import SENDS_PER_TASK, TASK_SIZE, Task
@@ -63,6 +63,7 @@ class Queue:
     Attributes:
         depth: the commands that it has room for. `size` is what the Connect then asked for.
         execute: carries out any command that is not a Fabrics command.
+        fast_lane: its controller, if that module may serve it.
         active: the commands that have no answer yet, by id.
         parked: those among them whose answer a plan keeps back.
         heard: when the last command came.
@@ -78,6 +79,7 @@ class Queue:
         self.controller: Controller | None = None
         self.execute: Callable[[Task], None] = fabrics.refuse_before_connect
         self.channel = contextlib.ExitStack()  # the server's watch on its completion channel
+        self.fast_lane: Controller | None = None
         self.flow_control = True
         self.consumed = 0
         self.heard = time.monotonic()
@@ -85,12 +87,12 @@ class Queue:
         self.parked: dict[Plan, Task] = {}
         self.idle: list[Task] = []
         self._tasks: list[Task] = []
-        self._arrived: collections.deque[Receive] = collections.deque()
+        self.arrived: collections.deque[Receive] = collections.deque()
         self._borrowers: collections.deque[tuple[Task, int, Callable[[Buffer], None]]]
         self._borrowers = collections.deque()
         self._borrowed, self._budget = 0, _LONG_BYTES
-        self._rules, self._record = server.rules, server.commands.append
-        self._post_receive = session.qp._recv.post
+        self._rules, self.record = server.rules, server.commands.append
+        self.post_receive = session.qp._recv.post
         self._set_up_buffers(Command.SIZE + limits.inline_size)
 
     def _set_up_buffers(self, receive_size: int) -> None:
@@ -109,7 +111,7 @@ class Queue:
 
     def serve(self) -> bool:
         """Do some of what there is to do. Returns False once the queue waits for an event."""
-        session, arrived, idle = self.session, self._arrived, self.idle
+        session, arrived, idle = self.session, self.arrived, self.idle
         tracker = session.tracker
         for _ in range(_ROUNDS_IN_A_TURN):
             finished = tracker.poll()
@@ -123,14 +125,18 @@ class Queue:
                     work.context.length = work.length
                     arrived.append(work.context)
                 elif opcode is _SEND:
-                    idle.append(work.context)
+                    idle += work.context
                 else:
                     work.context.on_transferred()
             while self._borrowers and self._has_room_for(self._borrowers[0][1]):
                 task, length, step = self._borrowers.popleft()
                 task.attempt(self._lend, task, length, step)
-            while arrived and (idle or self._add_task()) and session.ended is None:
-                self._begin(idle.pop(), arrived.popleft())
+            while len(idle) < len(arrived) and self._add_task():
+                pass
+            while arrived and idle and session.ended is None:
+                lane = self.fast_lane
+                if lane is None or self._rules.commands or not fast_lane.serve(self, lane):
+                    self._begin(idle.pop(), arrived.popleft())
             if not finished and not tracker.unclaimed and not tracker.arm():
                 return False
         return True
@@ -155,7 +161,7 @@ class Queue:
         self.consumed += 1
         self.heard = now = time.monotonic()
         task.entry = entry = [raw, self.origin, now, None]
-        self._record(entry)
+        self.record(entry)
         if self.active.setdefault(command_id, task) is not task:
             task.answer(Status.COMMAND_ID_CONFLICT | DO_NOT_RETRY, 0)
         elif self._rules.commands and self._preempted(task):
@@ -182,7 +188,7 @@ class Queue:
             del self.active[task.command_id]
         receive = task.receive
         buffer = receive.buffer
-        self._post_receive(_RECEIVE, buffer, None, buffer._handle, receive.request, ALWAYS, receive)
+        self.post_receive(_RECEIVE, buffer, None, buffer._handle, receive.request, ALWAYS, receive)
 
     def _release(self, plan: Plan) -> None:
         self.server.call_soon(functools.partial(self.open_gate, plan))
@@ -234,7 +240,7 @@ class Queue:
         # Tasks and queue refer to each other, and megabytes should not wait for the collector.
         self._tasks.clear()
         self._receives.clear()
-        self._arrived.clear()
+        self.arrived.clear()
         self._borrowers.clear()
         self.active.clear()
         self.idle.clear()

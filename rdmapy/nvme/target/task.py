@@ -33,8 +33,9 @@ SENDS_PER_TASK = 3  # its data, its completion, and that again
 _SEND, _WRITE, _READ = Opcode.SEND, Opcode.WRITE, Opcode.READ
 _UNSIGNALED = int(SendFlags.UNSIGNALED)
 _SILENT_WRITE = pack_header(_WRITE, _UNSIGNALED, 1, 0, 0, 0, 0)
+_SILENT_SEND = pack_header(_SEND, _UNSIGNALED, 1, 0, 0, 0, 0) + NO_REMOTE
 _TRANSFERS = {opcode: pack_header(opcode, 0, 1, 0, 0, 0, 0) for opcode in (_WRITE, _READ)}
-_pack_completion = struct.Struct("<QHHHH").pack_into
+pack_completion = struct.Struct("<QHHHH").pack_into
 
 Step = Callable[[memoryview], None]
 
@@ -59,9 +60,9 @@ class Task:
     """
 
     __slots__ = (
-        "_hold", "_long", "_memory", "_part", "_part_view", "_post", "_reply", "_reply_request",
-        "_reply_view", "_then", "address", "block_size", "command_id", "control", "entry", "lba",
-        "nsid", "opcode", "outcome", "plan", "queue", "receive", "sgl",
+        "_hold", "_long", "_memory", "_post", "_reply_request", "_then", "address", "block_size",
+        "command_id", "control", "entry", "lba", "nsid", "opcode", "outcome", "part", "part_view",
+        "plan", "queue", "receive", "reply", "reply_view", "sgl", "silent_reply",
     )  # fmt: skip
 
     address: int
@@ -82,12 +83,13 @@ class Task:
         self.block_size = 0
         self._post = queue.session.qp._send.post
         self._memory, self._hold = memory, memory._handle
-        self._part = memory[:STAGING_SIZE]
-        self._part_view = self._part.view
+        self.part = memory[:STAGING_SIZE]
+        self.part_view = self.part.view
         self._long: Buffer | None = None
-        self._reply = memory[STAGING_SIZE : STAGING_SIZE + Completion.SIZE]
-        self._reply_view = self._reply.view
-        self._reply_request = PLAIN_SEND + self._reply._local
+        self.reply = memory[STAGING_SIZE : STAGING_SIZE + Completion.SIZE]
+        self.reply_view = self.reply.view
+        self._reply_request = PLAIN_SEND + self.reply._local
+        self.silent_reply = _SILENT_SEND + self.reply._local
 
     @property
     def command(self) -> Command:
@@ -130,8 +132,8 @@ class Task:
             self._with_staging(length, functools.partial(self._give_staged, fill))
             return
         # The completion follows on the same queue, so it cannot overtake the data.
-        part = self._part if len(self._part_view) == length else self._short_staging(length)
-        fill(self._part_view)
+        part = self.short_staging(length)
+        fill(self.part_view)
         remote = pack_remote(self.address, length, self.sgl >> 24 & 0xFFFFFFFF)
         request = _SILENT_WRITE + remote + part._local
         self._post(_WRITE, part, None, self._hold, request, IF_FAILED, self)
@@ -160,11 +162,11 @@ class Task:
             raise Refusal(Status.INVALID_SGL_LENGTH)
         self._take(take, self.receive.view[start : start + length])
 
-    def _short_staging(self, length: int) -> Buffer:
-        if len(self._part_view) != length:
-            self._part = self._memory[:length]
-            self._part_view = self._part.view
-        return self._part
+    def short_staging(self, length: int) -> Buffer:
+        if len(self.part_view) != length:
+            self.part = self._memory[:length]
+            self.part_view = self.part.view
+        return self.part
 
     def _with_staging(self, length: int, step: Callable[[Buffer], None]) -> None:
         def with_long(buffer: Buffer) -> None:
@@ -172,7 +174,7 @@ class Task:
             step(buffer)
 
         if length <= STAGING_SIZE:
-            step(self._short_staging(length))
+            step(self.short_staging(length))
         else:
             self.queue.borrow(self, length, with_long)
 
@@ -228,7 +230,7 @@ class Task:
         if sgl >> 56 == KEYED_INVALIDATE and sgl & 0xFFFFFF:
             self._send_invalidating()
         else:
-            self._post(_SEND, self._reply, None, self._hold, self._reply_request, ALWAYS, self)
+            self._post(_SEND, self.reply, None, self._hold, self._reply_request, ALWAYS, (self,))
         if status and queue.controller is not None:
             queue.controller.log_error(self, status)
 
@@ -242,23 +244,23 @@ class Task:
             self.answer(*self.outcome)
             return
         self._prepare_answer(*self.outcome)
-        reply = self._reply
+        reply = self.reply
         if plan.completion_edit is not None:
-            data = plan.completion_edit(Completion.unpack(self._reply_view))
+            data = plan.completion_edit(Completion.unpack(self.reply_view))
             reply = self._memory[: len(data)]
             reply.view[:] = data
         # These invalidate no key, which a target need not: a second time would be fatal.
         for report in (IF_FAILED, ALWAYS) if plan.twice else (ALWAYS,):
-            self._post(_SEND, reply, None, self._hold, PLAIN_SEND + reply._local, report, self)
+            self._post(_SEND, reply, None, self._hold, PLAIN_SEND + reply._local, report, (self,))
 
     def _prepare_answer(self, status: int, result: int) -> None:
         queue = self.queue
         head = queue.consumed % queue.size if queue.flow_control else 0xFFFF
-        _pack_completion(self._reply_view, 0, result, head, queue.id, self.command_id, status << 1)
+        pack_completion(self.reply_view, 0, result, head, queue.id, self.command_id, status << 1)
         self.entry[STATUS] = status
         queue.retire(self)
 
     def _send_invalidating(self) -> None:
         header = pack_header(SEND_WITH_INVALIDATE, 0, 1, self.sgl >> 24 & 0xFFFFFFFF, 0, 0, 0)
-        request = header + NO_REMOTE + self._reply._local
-        self._post(_SEND, self._reply, None, self._hold, request, ALWAYS, self)
+        request = header + NO_REMOTE + self.reply._local
+        self._post(_SEND, self.reply, None, self._hold, request, ALWAYS, (self,))

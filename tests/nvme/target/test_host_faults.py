@@ -72,14 +72,13 @@ def test_reject_data_of_another_protocol_is_kept_and_not_read_as_a_status(target
 
 
 def test_a_late_refusal_leaves_no_queue_behind(target, controller):
-    before = wait_until(lambda: target.connections == 3 and 3)
     with target.reject(CMStatus.NO_RESOURCES, queue=2), pytest.raises(nvme.ConnectRejected):
         connect(target, io_queues=2)
     busy = target.on(FabricsType.CONNECT, queue=1).fail(0x181, do_not_retry=False)
     with busy, pytest.raises(nvme.CommandError, match="controller busy") as caught:
         connect(target)
     assert not caught.value.do_not_retry
-    wait_until(lambda: target.connections == before)
+    wait_until(lambda: target.connections == 1 + len(controller.io_queues))
 
 
 def test_a_failed_command_carries_its_status_and_does_nothing(target, disk):
@@ -216,6 +215,57 @@ def test_a_corrupted_read_leaves_the_namespace_alone(target, disk):
     damaged = disk.read(0, blocks=8)
     assert [at for at in range(4096) if damaged[at] != DATA[at]] == [2 * 512 + 5]
     assert disk.read(0, blocks=8) == DATA
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (lambda match: match.complete_twice(), rdmapy.ProtocolError),
+        (lambda match: match.wrong_id(), rdmapy.ProtocolError),
+        (lambda match: match.replace_completion(b"short"), rdmapy.ProtocolError),
+        (lambda match: match.replace_completion(b""), rdmapy.ProtocolError),
+        (lambda match: match.disconnect(), rdmapy.Disconnected),
+        (lambda match: match.drop(), TimeoutError),
+        (lambda match: match.fail(Status.UNRECOVERED_READ_ERROR), nvme.CommandError),
+    ],
+    ids=["twice", "wrong id", "short", "empty", "disconnect", "drop", "fail"],
+)
+def test_a_fault_stops_a_load_with_every_command_accounted_for(target, disk, fault, error):
+    rule = fault(target.on(IOOpcode.READ, skip=10, times=1))
+    load = disk.run_load(count=40, check=False, timeout=0.7 if error is TimeoutError else 20)
+    assert rule.hits == 1
+    assert isinstance(load.error, error)
+    assert load.submitted == load.completed + load.failed + load.lost
+
+
+@pytest.mark.parametrize(
+    ("fault", "found"),
+    [
+        (lambda target: target.on(IOOpcode.READ, lba=17).corrupt(100), "CORRUPT"),
+        (lambda target: target.on(IOOpcode.WRITE, lba=17).corrupt(100), "CORRUPT"),
+        (lambda target: target.on(IOOpcode.WRITE, lba=17, skip=1).fail(Status.SUCCESS), "STALE"),
+        (
+            lambda target: target.on(IOOpcode.READ, lba=17).replace_data(
+                lambda seen, data: target.namespaces[0].read(16)
+            ),
+            "MISPLACED",
+        ),
+    ],
+    ids=["bad read", "bad write", "lost write", "wrong block"],
+)
+def test_a_verifying_load_names_the_damaged_block(target, disk, fault, found):
+    with fault(target), pytest.raises(nvme.VerificationError) as caught:
+        disk.run_load(size=512, lba=16, blocks=8, count=16, write_fraction=1, verify=True)
+    assert [(bad.lba, bad.fault.name) for bad in caught.value.bad_blocks] == [(17, found)]
+
+
+def test_a_doubled_completion_does_not_invalidate_a_key_twice(target):
+    with connect(target, remote_invalidation=True) as controller:
+        disk = controller.namespace(1)
+        target.on(IOOpcode.READ, times=1).complete_twice()
+        assert disk.read(0) == DATA[:512]
+        with pytest.raises(rdmapy.ProtocolError, match="a second time"):
+            disk.read(0)
 
 
 def test_an_absurd_discovery_log_is_a_protocol_error(target):

@@ -1,6 +1,7 @@
 """What the target serves when no rule is in the way."""
 
 import os
+import textwrap
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import AdminOpcode, IOOpcode, LogPage, Status
 from tests.support.nvme_target import connect, discover, open_queue
-from tests.support.processes import NOBODY, run_python, wait_until
+from tests.support.processes import PYTHON, run, wait_until
 from tests.support.resources import no_leaks
 
 HOSTS = ["nqn.2026-12.test:a", "nqn.2026-12.test:b"]
@@ -208,6 +209,7 @@ def test_at_the_locked_memory_limit_it_slows_down_and_then_refuses(rdma_address)
                 except nvme.ConnectRejected as error:
                     print(error.nvme_status.name, target.requests[-1].rejected_with.hex())
     """
-    done = run_python(script, rdma_address, user=NOBODY, check=True)
+    limited = ["setpriv", "--bounding-set=-ipc_lock"]  # or root would have no limit
+    done = run([*limited, *PYTHON, "-c", textwrap.dedent(script), rdma_address], check=True)
     assert done.stdout == "SUCCESS " * 4 + "INTERNAL_ERROR\nNO_RESOURCES 00000600\n"
     assert "locked" in done.stderr
