@@ -72,7 +72,7 @@ class VerbsError(RdmaError, OSError):
         self.errno = errno
 
     @classmethod
-    def from_errno(cls, errno: int, action: str, advice: str = "") -> Self:
+    def _from_errno(cls, errno: int, action: str, advice: str = "") -> Self:
         """An error that reads "cannot <action>: <what errno means>. <advice>"."""
         name = _errno.errorcode.get(errno, f"errno {errno}")
         message = f"cannot {action}: {os.strerror(errno)} ({name}). {advice}"

@@ -18,11 +18,23 @@ FOLDER = Path(os.environ.get("RDMAPY_TEST_FOLDER", ""))
 DEVICE_FIXTURES = {"rdma_device", "rdma_address", "rdma_pair"}
 LAB_FIXTURES = {"rdma_link", "kernel_target"}
 SECONDS_FOR_A_TEST_THAT_BOOTS = 300
-LEFT_TO_THE_LAB = pytest.StashKey[bool]()
+LEFT_TO_THE_LAB = pytest.StashKey[list[str]]()
 
 
 def needs_device(item):
     return item.get_closest_marker("device") is not None
+
+
+def boots(item):
+    return item.get_closest_marker("boots") is not None
+
+
+def start_the_lab(config):
+    """Called once the tests that boot are over, since two guests would starve each other."""
+    if PART == "native" and LEFT_TO_THE_LAB in config.stash and not (FOLDER / "plan.json").exists():
+        draft = FOLDER / "plan.draft"
+        draft.write_text(json.dumps(config.stash[LEFT_TO_THE_LAB]))
+        draft.rename(FOLDER / "plan.json")
 
 
 @functools.cache
@@ -74,7 +86,7 @@ def pytest_itemcollected(item):
         item.add_marker("lab_only")
     if fixtures & DEVICE_FIXTURES or item.get_closest_marker("lab_only"):
         item.add_marker("device")
-    if item.get_closest_marker("boots") and not item.get_closest_marker("timeout"):
+    if boots(item) and not item.get_closest_marker("timeout"):
         item.add_marker(pytest.mark.timeout(SECONDS_FOR_A_TEST_THAT_BOOTS))
 
 
@@ -82,10 +94,8 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(config, items):
     if PART == "native":
         elsewhere = [item for item in items if needs_device(item)]
-        draft = FOLDER / "plan.draft"
-        draft.write_text(json.dumps(sorted({str(item.path) for item in elsewhere})))
-        draft.rename(FOLDER / "plan.json")
-        config.stash[LEFT_TO_THE_LAB] = bool(elsewhere)
+        config.stash[LEFT_TO_THE_LAB] = sorted({str(item.path) for item in elsewhere})
+        items.sort(key=lambda item: not boots(item))
     elif lab.inside():
         elsewhere = [item for item in items if not needs_device(item)]
     else:
@@ -97,6 +107,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if not boots(item):
+        start_the_lab(item.config)
     if lab.inside() or not needs_device(item):
         return
     advice = "Run it with tools/test, which boots the lab."
@@ -119,6 +131,8 @@ def pytest_runtest_makereport(item):
 def pytest_sessionfinish(session, exitstatus):
     if PART is None:
         return
+    if exitstatus != pytest.ExitCode.INTERRUPTED:
+        start_the_lab(session.config)
     nothing_to_do = exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
     if nothing_to_do and session.config.stash.get(LEFT_TO_THE_LAB, False):
         session.exitstatus = pytest.ExitCode.OK

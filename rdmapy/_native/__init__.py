@@ -43,7 +43,7 @@ def error_number(result: int) -> int:
 def check(result: int, action: str) -> None:
     """Raise VerbsError unless `result` is 0."""
     if result:
-        raise VerbsError.from_errno(error_number(result), action)
+        raise VerbsError._from_errno(error_number(result), action)
 
 
 def created(pointer: Pointer, action: str) -> Pointer:
@@ -52,7 +52,7 @@ def created(pointer: Pointer, action: str) -> Pointer:
         code = error_number(-1)
         # An adapter's queues are pinned, and count towards the limit as regions do.
         advice = explain_locked_memory() if code == errno.ENOMEM else ""
-        raise VerbsError.from_errno(code, action, advice)
+        raise VerbsError._from_errno(code, action, advice)
     return pointer
 
 

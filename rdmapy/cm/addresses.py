@@ -176,7 +176,7 @@ def bind_error(code: int, address: Address, action: str) -> AddressError:
         advice = "Ports below 1024 need CAP_NET_BIND_SERVICE."
     else:
         advice = explain_unserved(address)
-    return AddressError.from_errno(code, action, advice)
+    return AddressError._from_errno(code, action, advice)
 
 
 def _can_be_bound(address: Address) -> bool:
@@ -219,4 +219,4 @@ def resolve_error(code: int, peer: tuple[str, int]) -> AddressError:
         by = f", but by {interface}" if interface and not _ports_under(interface) else ""
         advice = f"The route to it does not leave by an RDMA device{by}.\n"
         advice += explain_usable_addresses()
-    return AddressError.from_errno(code, f"reach {format_address(peer)}", advice)
+    return AddressError._from_errno(code, f"reach {format_address(peer)}", advice)

@@ -287,7 +287,7 @@ class CMId(Resource):
         if code == errno.EINVAL and self._client_gave_up():
             raise gave_up(self.peer or ("", 0))
         advice = "The CM id is not at that step." if code == errno.EINVAL else ""
-        raise VerbsError.from_errno(code, action, advice)
+        raise VerbsError._from_errno(code, action, advice)
 
     def _client_gave_up(self) -> bool:
         """The kernel drops the events of a request until it is accepted, so we have to ask."""

@@ -85,7 +85,7 @@ def event_error(
         case CMEventType.ROUTE_ERROR:
             return route_error(code, peer)
         case CMEventType.MULTICAST_ERROR:
-            return VerbsError.from_errno(code, "join or stay in the multicast group")
+            return VerbsError._from_errno(code, "join or stay in the multicast group")
         case CMEventType.DEVICE_REMOVAL:
             return Disconnected("the RDMA device was removed")
     return None
@@ -107,7 +107,7 @@ def route_error(code: int, peer: tuple[str, int]) -> RouteError:
         "On InfiniBand, check the subnet manager and that both ports share a partition. "
         "On RoCE, check that the interface is up and its MTU is at least 1280."
     )
-    return RouteError.from_errno(code, f"find a path to {format_address(peer)}", advice)
+    return RouteError._from_errno(code, f"find a path to {format_address(peer)}", advice)
 
 
 def _refused_by_program(data: bytes) -> str:

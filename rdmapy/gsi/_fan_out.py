@@ -288,7 +288,7 @@ class FanOut:
 
     def _report(self, index: int, error: RdmaError) -> None:
         if isinstance(error, TransitionError) and error.errno == errno.EPERM and self._qkey >> 31:
-            error = VerbsError.from_errno(
+            error = VerbsError._from_errno(
                 errno.EPERM,
                 f"use Q_Key {self._qkey:#x} on {self.name}",
                 "It is a controlled Q_Key, which needs CAP_NET_RAW: run as root, or grant that "

@@ -26,7 +26,7 @@ class AddressHandle(Resource):
             ah = lib.ibv_create_ah(domain, native)
             if not ah:
                 code, action = error_number(-1), f"create an address handle for {path}"
-                raise AddressError.from_errno(code, action, explain_path(native, context))
+                raise AddressError._from_errno(code, action, explain_path(native, context))
             self._handle = Handle(
                 "address handle", ah, lambda: lib.ibv_destroy_ah(ah), (pd._handle,)
             )

@@ -120,7 +120,7 @@ class QPCore:
             code = error_number(-1)
             if not inline or code not in (errno.EINVAL, errno.ENOMEM):
                 action = f"create a {self.kind.name} queue pair on {self._context.name}"
-                raise VerbsError.from_errno(code, action, _explain_refusal(code, wanted))
+                raise VerbsError._from_errno(code, action, _explain_refusal(code, wanted))
             inline //= 2
 
     def _make_queues(

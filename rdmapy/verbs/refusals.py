@@ -44,7 +44,7 @@ def refusal_error(refusal: int, work: Work) -> Exception:
         return ValueError("this queue pair takes its receives from a shared queue; post them there")
     action = f"post {describe(work)}"
     if refusal > 0:
-        return VerbsError.from_errno(refusal, action)
+        return VerbsError._from_errno(refusal, action)
     kind = QueueFull if refusal in _NO_ROOM else ValueError
     return kind(f"cannot {action}: {_explain(_Refusal(refusal), work)}")
 

@@ -167,7 +167,7 @@ def _explain(pd: ProtectionDomain, code: int, size: int, flags: int) -> Registra
 
 def _failure(pd: ProtectionDomain, code: int, size: int, advice: str) -> RegistrationError:
     action = f"register {size} bytes with {pd._device.name}"
-    error = RegistrationError.from_errno(code, action, advice)
+    error = RegistrationError._from_errno(code, action, advice)
     error.size, error.locked_memory_limit = size, locked_memory_limit()
     return error
 

@@ -36,7 +36,7 @@ class SharedReceiveQueue(Receiving):
         device, limits = pd._device, pd._device.limits
         action = f"create a shared receive queue on {device.name}"
         if not limits.max_srq_wr:
-            raise VerbsError.from_errno(errno.EOPNOTSUPP, action)
+            raise VerbsError._from_errno(errno.EOPNOTSUPP, action)
         limit = f"the limit of {device.name}"
         self._depth = depth = integer("max_recv_wr", depth, 1, limits.max_srq_wr, limit=limit)
         sges = min(integer("max_recv_sge", sges, 1, 1 << 16), limits.max_srq_sge)

@@ -166,7 +166,7 @@ def transition_error(
         advice += f"Not allowed here: {', '.join(illegal)}." if illegal else ""
         advice = advice or _explain_values(code, given, native, context)
     action = f"move {name} from {before.name} to {after.name}"
-    error = TransitionError.from_errno(code, action, advice)
+    error = TransitionError._from_errno(code, action, advice)
     error.from_state, error.to_state, error.missing, error.illegal = before, after, missing, illegal
     return error
 

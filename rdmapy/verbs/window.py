@@ -147,7 +147,7 @@ class MemoryWindow(Resource):
         pd._handle.check_open()
         if not pd._device._context.limits.has_windows:
             action = f"create a memory window on {pd._device.name}"
-            raise VerbsError.from_errno(errno.EOPNOTSUPP, action, "It has no type 2 windows.")
+            raise VerbsError._from_errno(errno.EOPNOTSUPP, action, "It has no type 2 windows.")
 
         def end_bindings() -> None:
             for binding in live.copy():
