@@ -16,7 +16,7 @@ def connect(target):
 
 
 def test_a_rejected_io_queue_fails_the_connect(scripted_target):
-    scripted_target.reject(nvme.CMStatus.INVALID_IRD, queue=1)
+    scripted_target.reject(nvme.CMStatus.INVALID_IRD, queue_id=1)
     with pytest.raises(nvme.ConnectRejected) as caught:
         connect(scripted_target)
     assert caught.value.nvme_status == nvme.CMStatus.INVALID_IRD

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import uuid
 from collections.abc import Iterable
@@ -47,14 +48,17 @@ class TargetNamespace:
     """
 
     def __init__(
-        self, subsystem: str, nsid: int, storage: Storage, block_size: int, path: Path | None
+        self, subsystem: Subsystem, nsid: int, storage: Storage, block_size: int, path: Path | None
     ) -> None:
-        self.subsystem, self.nsid, self.path = subsystem, nsid, path
+        self.subsystem, self.nsid, self.path = subsystem.nqn, nsid, path
         self.size, self.block_size = storage.size, block_size
         self.blocks = storage.size // block_size
         self._storage = storage
-        # The same after a restart, or Linux would not take the namespace back.
-        self._uuid = uuid.uuid5(uuid.NAMESPACE_URL, f"{subsystem}/{nsid}/{block_size}")
+        # The same after a restart, or Linux would not take the namespace back. Another for other
+        # contents, or Linux would keep its cache.
+        place = str(path.resolve()) if path else ""
+        identity = subsystem.nqn, nsid, subsystem.uses_of_nsid[nsid], block_size, place
+        self._uuid = uuid.uuid5(uuid.NAMESPACE_URL, ascii(identity))
 
     def read(self, lba: int, *, blocks: int = 1) -> bytes:
         """What these blocks hold now."""
@@ -86,6 +90,7 @@ class Subsystem:
     def __init__(self, nqn: str, allowed_hosts: Iterable[str] | None) -> None:
         self.nqn = check_nqn(nqn, what="the subsystem NQN")
         self.namespaces: dict[int, TargetNamespace] = {}
+        self.uses_of_nsid: collections.Counter[int] = collections.Counter()
         self.last_controller_id = 0
         self.errors = self.reads = self.writes = self.bytes_read = self.bytes_written = 0
         self.allow(allowed_hosts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -32,7 +33,7 @@ class CommandMatch:
         self,
         book: RuleBook,
         opcode: int | None,
-        queue: int | None,
+        queue_id: int | None,
         nsid: int | None,
         lba: int | range | None,
         when: Callable[[SeenCommand], object] | None,
@@ -41,7 +42,7 @@ class CommandMatch:
     ) -> None:
         self._book = book
         self._opcode = None if opcode is None else unsigned("opcode", opcode, 8)
-        self._queue = None if queue is None else unsigned("queue", queue, 16)
+        self._queue = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         self._nsid = None if nsid is None else unsigned("nsid", nsid, 32)
         self._lbas = _lba_range(lba)
         self._when = None if when is None else check_function("when", when)
@@ -67,7 +68,7 @@ class CommandMatch:
 
     def _matches(self, entry: Entry) -> bool:
         opcode, nsid, lba, more_blocks = _unpack_fields(entry[0])
-        queue, lbas = entry[ORIGIN].queue, self._lbas
+        queue, lbas = entry[ORIGIN].queue_id, self._lbas
         return (
             self._opcode in (None, opcode)
             and self._queue in (None, queue)
@@ -81,12 +82,14 @@ class CommandMatch:
             and (self._when is None or bool(self._when(decode(entry))))
         )
 
-    def _add(self, name: str, action: Action) -> Rule:
+    def _add(self, name: str, action: Action, sets: str | None = None) -> Rule:
+        """`sets` is the attribute of a plan that only one rule can decide."""
         book = self._book
-        return book.add(book.commands, name, self._matches, action, *self._counts)
+        decided = None if sets is None else operator.attrgetter(sets)
+        return book.add(book.commands, name, self._matches, action, *self._counts, decided)
 
     def _set(self, name: str, flag: str) -> Rule:
-        return self._add(name, lambda rule, entry, plan: setattr(plan, flag, True))
+        return self._add(name, lambda rule, entry, plan: setattr(plan, flag, True), flag)
 
     def fail(self, status: int, *, do_not_retry: bool = True, result: int = 0) -> Rule:
         """Answer with `status`, a `Status` or any number up to 0x7FF, and do nothing else."""
@@ -94,9 +97,9 @@ class CommandMatch:
         failure = field, unsigned("result", result, 64)
 
         def act(rule: Rule, entry: Entry, plan: Plan) -> None:
-            plan.failure = plan.failure or failure
+            plan.failure = failure
 
-        return self._add(f"fail with status {int(status):#05x}", act)
+        return self._add(f"fail with status {int(status):#05x}", act, "failure")
 
     def delay(self, seconds: float) -> Rule:
         """Carry the command out, and answer that much later. Other commands go on meanwhile."""
@@ -155,9 +158,9 @@ class CommandMatch:
                     return _completion_bytes(change(decode(entry), completion))
                 return completion.pack()
 
-            plan.completion_edit = plan.completion_edit or edit
+            plan.completion_edit = edit
 
-        return self._add(name, act)
+        return self._add(name, act, "completion_edit")
 
     def corrupt(self, offset: int = 0) -> Rule:
         """Invert one byte of the data, on its way to the host or from it, and report success.

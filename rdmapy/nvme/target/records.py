@@ -36,7 +36,7 @@ class SeenCommand:
 
     Attributes:
         command: every field, as the host sent it.
-        queue: the id of its queue; 0 is the admin queue.
+        queue_id: its queue; 0 is the admin queue.
         controller_id: None until a Connect has succeeded.
         host_nqn: None until the data of a Connect has been read, as is `subsystem`.
         time: when the target took it up, by `time.monotonic`.
@@ -44,7 +44,7 @@ class SeenCommand:
     """
 
     command: Command
-    queue: int
+    queue_id: int
     controller_id: int | None
     host_nqn: str | None
     subsystem: str | None
@@ -53,14 +53,14 @@ class SeenCommand:
 
     def __str__(self) -> str:
         outcome = "no answer" if self.status is None else self.status.text
-        command = describe_command(self.command, admin=not self.queue)
-        return f"queue {self.queue}: {command}: {outcome}"
+        command = describe_command(self.command, admin=not self.queue_id)
+        return f"queue {self.queue_id}: {command}: {outcome}"
 
 
 class Origin(NamedTuple):
     """What all the commands of a queue have in common."""
 
-    queue: int
+    queue_id: int
     controller_id: int | None = None
     host_nqn: str | None = None
     subsystem: str | None = None

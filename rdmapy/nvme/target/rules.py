@@ -38,9 +38,10 @@ class Rule:
         action: Action,
         skip: int,
         times: int | None,
+        decided: Callable[[Any], object] | None,
     ) -> None:
         self._book, self._home, self._name = book, home, name
-        self._matches, self._action = matches, action
+        self._matches, self._action, self._decided = matches, action, decided
         self._skip, self._times = skip, times
         self._hits = 0
         self._removed = False
@@ -96,6 +97,8 @@ class Rule:
             if self._skip:
                 self._skip -= 1
                 return
+            if self._decided is not None and self._decided(decision):
+                return  # an older rule has had its way, so this one waits for the next match
             self._action(self, subject, decision)
         except BaseException as error:  # pytest.fail and sys.exit raise no Exception
             self._fail(error)
@@ -147,10 +150,11 @@ class RuleBook(Signal):
         action: Action,
         skip: int,
         times: int | None,
+        decided: Callable[[Any], object] | None,
     ) -> Rule:
         if self.closed:
             raise ClosedError("the NVMe target is closed")
-        rule = Rule(self, home, name, matches, action, skip, times)
+        rule = Rule(self, home, name, matches, action, skip, times, decided)
         home.append(rule)
         return rule
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import heapq
@@ -65,6 +64,8 @@ class Server:
         self.controllers: dict[tuple[str, int], Controller] = {}
         self.queues: dict[int, Queue] = {}  # by the descriptor of their completion channel
         self.stopping = False
+        # A host may have its answer before that is recorded, so readers wait for this.
+        self.answering = threading.RLock()
         self.thread = threading.Thread(target=self._run, name="rdmapy-nvme-target", daemon=True)
         self._listener, self._requests = listener, requests
         self._busy: dict[Queue, None] = {}
@@ -191,17 +192,17 @@ class Server:
         rejection = self.rules.rejection_for(seen)
         if rejection is None and (status := self._fault_of(request, asked)):
             rejection = CMReject(status=status).pack()
-        # Recorded first, so that a test finds it there as soon as its host has the answer.
-        self._requests.append(dataclasses.replace(seen, rejected_with=rejection))
-        if rejection is not None:
-            request.reject(rejection)
-            return
-        try:
-            self._accept(request, asked.queue_id, asked.host_sq_size + 1)
-        except BaseException:
-            with contextlib.suppress(IndexError):
-                self._requests[-1] = dataclasses.replace(seen, rejected_with=_NO_RESOURCES)
-            raise
+        with self.answering:
+            try:
+                if rejection is None:
+                    self._accept(request, asked.queue_id, asked.host_sq_size + 1)
+                else:
+                    request.reject(rejection)
+            except BaseException:
+                rejection = _NO_RESOURCES if rejection is None else rejection
+                raise
+            finally:
+                self._requests.append(dataclasses.replace(seen, rejected_with=rejection))
 
     def _fault_of(self, request: ConnectRequest, asked: CMRequest) -> CMStatus | None:
         limits = self.catalog.limits

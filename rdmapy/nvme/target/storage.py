@@ -91,7 +91,9 @@ class MemoryStorage(Storage):
 def open_file(path: str, size: int | None, block_size: int, size_if_new: int) -> Storage:
     """Create the file if there is none, and grow it to `size`. It never shrinks."""
     try:
-        descriptor = os.open(path, os.O_RDWR)
+        # The kernel then refuses a device that is mounted.
+        exclusive = os.O_EXCL if stat.S_ISBLK(os.stat(path).st_mode) else 0
+        descriptor = os.open(path, os.O_RDWR | exclusive)
     except FileNotFoundError:
         descriptor, size = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), size or size_if_new
     file = io.FileIO(descriptor, "r+")

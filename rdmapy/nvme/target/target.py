@@ -234,7 +234,8 @@ class Target(Resource):
             if path is None
             else open_file(str(path), size, block_size, _DEFAULT_SIZE)
         )
-        namespace = TargetNamespace(parent.nqn, nsid, storage, block_size, path)
+        namespace = TargetNamespace(parent, nsid, storage, block_size, path)
+        parent.uses_of_nsid[nsid] += 1
         parent.namespaces[nsid] = namespace
         for server in self._servers:
             server.announce_namespace(parent, nsid)
@@ -269,7 +270,7 @@ class Target(Resource):
         self,
         status: int | BytesLike,
         *,
-        queue: int | None = None,
+        queue_id: int | None = None,
         when: Callable[[SeenRequest], object] | None = None,
         skip: int = 0,
         times: int | None = None,
@@ -283,7 +284,7 @@ class Target(Resource):
             data = CMReject(status=CMStatus(unsigned("status", status, 16))).pack()
         else:
             data = check_private_data(status, "reject")
-        queue_id = None if queue is None else unsigned("queue", queue, 16)
+        queue_id = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         chosen = None if when is None else check_function("when", when)
 
         def matches(seen: SeenRequest) -> object:
@@ -295,13 +296,14 @@ class Target(Resource):
             matches,
             lambda rule, seen, rejections: rejections.append(data),
             *check_counts(skip, times),
+            decided=bool,
         )
 
     def on(
         self,
         opcode: int | None = None,
         *,
-        queue: int | None = None,
+        queue_id: int | None = None,
         nsid: int | None = None,
         lba: int | range | None = None,
         when: Callable[[SeenCommand], object] | None = None,
@@ -312,8 +314,8 @@ class Target(Resource):
 
         Args:
             opcode: an `IOOpcode`, an `AdminOpcode` or a `FabricsType`. A bare number is an I/O
-                opcode, unless `queue` is 0.
-            queue: a queue id; 0 is the admin queue.
+                opcode, unless `queue_id` is 0.
+            queue_id: a queue; 0 is the admin queue.
             nsid: a namespace id.
             lba: a block or a range of blocks, of which the command must cover at least one.
             when: a further test, which runs on the target's thread.
@@ -321,13 +323,16 @@ class Target(Resource):
             times: act on this many, and then no more.
         """
         self._handle.check_open()
-        return CommandMatch(self._rules, opcode, queue, nsid, lba, when, skip, times)
+        return CommandMatch(self._rules, opcode, queue_id, nsid, lba, when, skip, times)
 
     # Records
 
     @property
     def requests(self) -> list[SeenRequest]:
         """The latest requests for connections, oldest first."""
+        for server in self._servers[:]:
+            with server.answering:
+                pass
         return list(self._requests)
 
     @property

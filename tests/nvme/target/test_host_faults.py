@@ -72,9 +72,9 @@ def test_reject_data_of_another_protocol_is_kept_and_not_read_as_a_status(target
 
 
 def test_a_late_refusal_leaves_no_queue_behind(target, controller):
-    with target.reject(CMStatus.NO_RESOURCES, queue=2), pytest.raises(nvme.ConnectRejected):
+    with target.reject(CMStatus.NO_RESOURCES, queue_id=2), pytest.raises(nvme.ConnectRejected):
         connect(target, io_queues=2)
-    busy = target.on(FabricsType.CONNECT, queue=1).fail(0x181, do_not_retry=False)
+    busy = target.on(FabricsType.CONNECT, queue_id=1).fail(0x181, do_not_retry=False)
     with busy, pytest.raises(nvme.CommandError, match="controller busy") as caught:
         connect(target)
     assert not caught.value.do_not_retry

@@ -104,10 +104,12 @@ def test_a_file_system_made_through_the_target_is_whole_in_its_file(rdma_address
             run(["mount", "-t", "ext4", disk, folder], check=True)
             try:
                 (folder / "data").write_bytes(data)
+                with pytest.raises(OSError, match="busy"):  # a mounted disk is not for serving
+                    Target(rdma_address, 0, file=disk)
             finally:
                 run(["umount", folder], check=True)
             run(["e2fsck", "-fn", disk], check=True)
-        io = [seen for seen in target.commands if seen.queue]
+        io = [seen for seen in target.commands if seen.queue_id]
     assert {seen.status for seen in io} == {Status.SUCCESS}
     assert {IOOpcode.FLUSH, IOOpcode.DATASET_MANAGEMENT} <= {seen.command.opcode for seen in io}
     run(["debugfs", "-R", f"dump data {tmp_path / 'copy'}", image], check=True)
@@ -122,7 +124,7 @@ def test_fio_verifies_data_of_every_size_and_way_of_transfer(rdma_address, kerne
             verify = "--verify=crc32c --verify_fatal=1 --verify_state_save=0"
             run(["fio", *f"--name=verify --thread {job} {sizes} {verify}".split()], check=True)
             health = json.loads(run(["nvme", "smart-log", disk, "-o", "json"], check=True).stdout)
-        commands = [seen.command for seen in target.commands if seen.queue]
+        commands = [seen.command for seen in target.commands if seen.queue_id]
     writes = [command for command in commands if command.opcode == IOOpcode.WRITE]
     assert {command.sgl.type for command in writes} >= {0x01, 0x4F}
     assert int(health["host_write_commands"]) == len(writes)

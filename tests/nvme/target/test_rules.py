@@ -16,6 +16,7 @@ COMMANDS = {
     "write 16": (2, Command(opcode=0x01, nsid=2, cdw10=16)),
     "flush": (2, Command(opcode=0x00, nsid=1, cdw10=8)),
 }
+REQUEST = nvme.SeenRequest(request=nvme.CMRequest(), private_data=b"", peer=("", 0), time=0)
 
 
 @pytest.fixture
@@ -41,12 +42,12 @@ def chosen(target):
         ({"opcode": IOOpcode.READ}, ["read 8-15"]),
         ({"opcode": AdminOpcode.GET_LOG_PAGE}, ["log"]),
         ({"opcode": 2}, ["read 8-15"]),
-        ({"opcode": 2, "queue": 0}, ["log"]),
+        ({"opcode": 2, "queue_id": 0}, ["log"]),
         ({"opcode": IOOpcode.FLUSH}, ["flush"]),
         ({"opcode": FabricsType.CONNECT}, ["connect 0", "connect 1"]),
-        ({"opcode": FabricsType.CONNECT, "queue": 1}, ["connect 1"]),
+        ({"opcode": FabricsType.CONNECT, "queue_id": 1}, ["connect 1"]),
         ({"opcode": AdminOpcode.FABRICS}, ["connect 0", "property", "connect 1"]),
-        ({"queue": 2}, ["write 16", "flush"]),
+        ({"queue_id": 2}, ["write 16", "flush"]),
         ({"nsid": 1}, ["read 8-15", "flush"]),
         ({"lba": 7}, []),
         ({"lba": 8}, ["read 8-15"]),
@@ -67,6 +68,14 @@ def test_rules_combine_and_the_oldest_failure_wins(target):
     reads.delay(1), reads.fail(6, do_not_retry=False), reads.fail(2), reads.delay(2)
     made = plan(target, "read 8-15")
     assert (made.delay, made.failure) == (3, (6, 0))
+
+
+def test_rules_that_exclude_each_other_make_a_sequence(target):
+    for status in (1, 2):
+        target.on(times=1).fail(status, do_not_retry=False)
+        target.reject(bytes([status]), times=1)
+    assert [plan(target, "flush").failure for _ in range(2)] == [(1, 0), (2, 0)]
+    assert [target._rules.rejection_for(REQUEST) for _ in range(3)] == [b"\1", b"\2", None]
 
 
 def test_a_rule_that_is_used_up_or_removed_costs_nothing_more(target):
@@ -93,8 +102,8 @@ def test_a_wait_ends_with_its_timeout_its_rule_or_its_target(target):
     [
         (lambda target: target.on(256), ValueError),
         (lambda target: target.on("read"), TypeError),
-        (lambda target: target.on(IOOpcode.READ, queue=0), ValueError),
-        (lambda target: target.on(AdminOpcode.IDENTIFY, queue=1), ValueError),
+        (lambda target: target.on(IOOpcode.READ, queue_id=0), ValueError),
+        (lambda target: target.on(AdminOpcode.IDENTIFY, queue_id=1), ValueError),
         (lambda target: target.on(IOOpcode.FLUSH, lba=0), ValueError),
         (lambda target: target.on(lba=range(0, 8, 2)), ValueError),
         (lambda target: target.on(lba=(0, 8)), TypeError),

@@ -32,7 +32,7 @@ def test_two_hosts_share_a_namespace_by_every_way_of_transfer(scripted_target):
         expected = data[:512] + bytes(1024) + data[1536:2048] + bytes(30 * 512) + data[17408:17920]
         assert target.namespaces[0].read(3, blocks=35) == expected
         assert reader.smart_log().write_commands == 6
-    ways = {(s.host_nqn, s.queue, s.command.sgl.type) for s in target.commands if s.queue}
+    ways = {(s.host_nqn, s.queue_id, s.command.sgl.type) for s in target.commands if s.queue_id}
     assert ways >= {(HOSTS[0], 1, 0x01), (HOSTS[0], 2, 0x40), (HOSTS[1], 1, 0x4F)}
 
 

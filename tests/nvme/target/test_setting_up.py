@@ -92,6 +92,7 @@ def test_a_namespace_takes_the_lowest_free_id_of_its_subsystem(make):
         target.add_namespace(subsystem="missing")
     third, fourth = target.add_namespace(), target.add_namespace(subsystem="other")
     assert [namespace.nsid for namespace in (second, third, fourth)] == [2, 1, 1]
+    assert third._uuid != first._uuid == make().namespaces[0]._uuid
 
 
 def test_a_target_that_is_dropped_unclosed_warns():
