@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from rdmapy.nvme.wire.completion import Completion
     from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData
     from rdmapy.nvme.wire.discovery import AddressFamily, DiscoveryEntry, SubsystemType, Transport
-    from rdmapy.nvme.wire.identify import ControllerInfo, NamespaceInfo
+    from rdmapy.nvme.wire.identify import ControllerInfo, LBAFormat, NamespaceInfo
     from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog
     from rdmapy.nvme.wire.namespaces import NamespaceDescriptors
     from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
     from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, Feature, IOOpcode, LogPage
-    from rdmapy.nvme.wire.properties import Property
+    from rdmapy.nvme.wire.properties import Property, Version
     from rdmapy.nvme.wire.sgl import InCapsuleSGL, KeyedSGL
     from rdmapy.nvme.wire.stamp import BadBlock, BlockFault
     from rdmapy.nvme.wire.status import Status
@@ -60,6 +60,7 @@ __all__ = [
     "IOOpcode",
     "InCapsuleSGL",
     "KeyedSGL",
+    "LBAFormat",
     "Latency",
     "LoadResult",
     "LogPage",
@@ -79,6 +80,7 @@ __all__ = [
     "TargetNamespace",
     "Transport",
     "VerificationError",
+    "Version",
     "connect",
     "discover",
     "open_queue",
@@ -111,6 +113,7 @@ _MODULES = {
     "IOOpcode": "wire.opcodes",
     "InCapsuleSGL": "wire.sgl",
     "KeyedSGL": "wire.sgl",
+    "LBAFormat": "wire.identify",
     "Latency": "host.load.result",
     "LoadResult": "host.load.result",
     "LogPage": "wire.opcodes",
@@ -130,6 +133,7 @@ _MODULES = {
     "TargetNamespace": "target.catalog",
     "Transport": "wire.discovery",
     "VerificationError": "host.errors",
+    "Version": "wire.properties",
     "connect": "host.controller",
     "discover": "host.discovery",
     "open_queue": "host.queue",

@@ -1,9 +1,11 @@
 import json
+import signal
+import threading
 
 import pytest
 
 from rdmapy import lab
-from tests.support.processes import invoke_cli
+from tests.support.processes import invoke_cli, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +57,18 @@ def test_a_host_that_is_not_admitted_exits_1_with_the_reason(target):
 
 
 @pytest.mark.lab_only
-def test_perf_only_reads_by_default_and_shows_progress(target):
-    done = nvme(target, "perf", "--duration", 1.2, "--depth", 2, "--json")
+def test_perf_only_reads_by_default_shows_progress_and_reports_after_ctrl_c(target):
+    usual = signal.getsignal(signal.SIGINT)
+
+    def interrupt_the_load():
+        wait_until(lambda: signal.getsignal(signal.SIGINT) is not usual)
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt_the_load, daemon=True).start()
+    done = nvme(target, "perf", "--duration", 60, "--depth", 2, "--json")
     document = json.loads(done.stdout)
+    assert (done.returncode, document["lost"]) == (0, 0)
+    assert document["seconds"] < 30
     assert (document["writes"], document["depth"], document["size"]) == (0, 2, 4096)
     assert document["completed"] == document["reads"] > 0
     assert document["latency"]["p50"] > 0

@@ -94,7 +94,7 @@ class Association:
     def _connect_admin(self, pd: ProtectionDomain | None, deadline: float) -> Exchange[int]:
         period = self.settings.keep_alive
         self.admin, request = yield from self._connect_queue(
-            0, ADMIN_QUEUE_DEPTH, ANY_CONTROLLER, pd, deadline
+            0, ADMIN_QUEUE_DEPTH - 1, ANY_CONTROLLER, pd, deadline
         )
         if needs_authentication(request.result):
             raise RdmaError(f"{self.settings.subsystem} demands authentication, which rdmapy lacks")
@@ -111,7 +111,7 @@ class Association:
         pd: ProtectionDomain | None,
         deadline: float,
     ) -> Exchange[tuple[QueueCore, Request]]:
-        settings, entries = self.settings, max(depth, 2)  # a queue of one entry is not allowed
+        settings, entries = self.settings, depth + 1  # a full queue still has one entry free
         asked = CMRequest(
             queue_id=queue_id,
             host_rq_size=entries,
@@ -132,10 +132,10 @@ class Association:
             raise ProtocolError(
                 f"{core.session.name} accepted with record format {reply.record_format}, not 0"
             )
-        core.depth = min(depth, reply.controller_rq_size or depth)
+        core.depth = min(depth, max((reply.controller_rq_size or entries) - 1, 1))
         command = ConnectCommand(
             queue_id=queue_id,
-            sq_size=max(core.depth, 2) - 1,
+            sq_size=core.depth,
             keep_alive_ms=0 if queue_id else math.ceil(settings.keep_alive * 1000),
         )
         data = ConnectData(
@@ -182,8 +182,9 @@ class Association:
         )
         depth = min(
             settings.queue_depth,
-            self.capabilities.max_queue_depth,
-            info.maxcmd or settings.queue_depth,
+            self.capabilities.mqes,
+            # Hosts take MAXCMD for a limit on entries, so targets may too.
+            max(info.maxcmd - 1, 1) if info.maxcmd else settings.queue_depth,
             deepest_queue(pd.device.limits),
         )
         for queue_id in range(1, min(settings.io_queues, granted) + 1):
@@ -191,6 +192,16 @@ class Association:
             self.io.append(core)
         if not self.admin.connected:
             raise self.admin.error()
+
+    @property
+    def connected(self) -> bool:
+        for queue in self.queues:
+            if not queue.connected:
+                # Another thread may be halfway through ending the others.
+                if not queue.closed:
+                    queue._core.end_family()
+                return False
+        return True
 
     def fetch_nvm_limits(self, deadline: float) -> Exchange[NVMLimits]:
         if self.nvm_limits is None:

@@ -55,7 +55,7 @@ class Controller(Resource):
     @property
     def connected(self) -> bool:
         """False once the controller is lost or closed."""
-        return self._current[0].admin.connected
+        return self._current[0].connected
 
     @property
     def info(self) -> ControllerInfo:
@@ -200,14 +200,15 @@ class Controller(Resource):
 
         Raises:
             TimedOut: there was none. One that comes later is kept for the next call.
+            QueueFull: the admin queue has no room to ask.
         """
         deadline, association = deadline_after(timeout), self._association
         core = association.admin
         while True:
-            if (request := association.event_request) is None:
-                capsule = Capsule.of(admin.async_event_request())
-                request = yield from core.submit_in_turn(capsule, deadline)
-                association.event_request = request
+            with core.lock:
+                if (request := association.event_request) is None:
+                    request = core.submit(Capsule.of(admin.async_event_request()))
+                    association.event_request = request
             try:
                 yield from core.finished(request, deadline)
             except TimedOut:

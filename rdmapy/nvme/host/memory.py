@@ -55,13 +55,15 @@ class Loan:
     Attributes:
         revocable_key: the key that the target was asked to invalidate, if any.
         in_place: the memory is the caller's.
-        held: the caller's own registration. Its key outlives the loan.
+        held: the caller's `Buffer`, which its pool must not lend out again meanwhile.
+        key_lives_on: the key is that buffer's own, so the loan cannot revoke it.
     """
 
-    __slots__ = ("held", "in_place", "owned", "reply", "revocable_key", "sgl")
+    __slots__ = ("held", "in_place", "key_lives_on", "owned", "reply", "revocable_key", "sgl")
 
     def __init__(self, in_place: bool) -> None:
         self.in_place = in_place
+        self.key_lives_on = False
         self.sgl = b""
         self.owned: list[Buffer] = []
         self.held: Handle | None = None
@@ -125,14 +127,12 @@ class Lender:
 
     def _expose(self, loan: Loan, data: Data) -> Buffer:
         memory, pd, access = data.memory, self._session.pd, _access_for(data)
-        if (
-            isinstance(memory, Buffer)
-            and memory._region.domain >> 1 == pd._number
-            and int(memory.access) & int(access)
-        ):
+        if isinstance(memory, Buffer):
             memory._handle.__enter__()
             loan.held = memory._handle
-            return memory[data.start : data.start + data.length]
+            if memory._region.domain >> 1 == pd._number and int(memory.access) & int(access):
+                loan.key_lives_on = True
+                return memory[data.start : data.start + data.length]
         with data.view() as view:
             loan.owned.append(pd.register(view, access))
         return loan.owned[-1]

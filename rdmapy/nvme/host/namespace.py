@@ -59,6 +59,7 @@ class Namespace:
             self._block_size += layout.ms
         self._blocks = info.nsze
         self._turns = itertools.count()
+        self._identified_on = controller._association
         if self._block_size > controller.max_transfer:
             raise ProtocolError(
                 f"namespace {nsid} has blocks of {self._block_size} bytes, but the controller "
@@ -171,6 +172,7 @@ class Namespace:
         deadline, association = deadline_after(timeout), self._controller._association
         lba, blocks = self._range(lba, blocks)
         core, most = self._queue(queue_id), nvm.MAX_BLOCKS
+        yield from self._check_format(deadline)
         if shift := (yield from association.fetch_nvm_limits(deadline)).wzsl:
             size = association.capabilities.min_page_size << shift
             most = min(most, max(size // self._block_size, 1))
@@ -193,6 +195,7 @@ class Namespace:
         deadline = deadline_after(timeout)
         lba, blocks = self._range(lba, blocks)
         core = self._queue(queue_id)
+        yield from self._check_format(deadline)
         limits = yield from self._controller._association.fetch_nvm_limits(deadline)
         most = min(filter(None, (limits.dmrsl, limits.dmsl, nvm.MAX_RANGE_BLOCKS)))
 
@@ -290,6 +293,17 @@ class Namespace:
         Blocks whose last write failed or was lost are left out, since either content is right.
         """
         return _checked((yield from runs.read_back(self, load, queue_id, timeout)), check)
+
+    def _check_format(self, deadline: float) -> Exchange[None]:
+        """For commands without data, whose length would otherwise betray a changed block size."""
+        association = self._controller._association
+        if association is not self._identified_on:
+            command = admin.identify(IdentifyType.NAMESPACE, nsid=self._nsid)
+            raw = yield from association.admin.fetch(command, IDENTIFY_SIZE, deadline)
+            now = NamespaceInfo.unpack(raw)
+            if now.active and format_in_use(now).lbads != format_in_use(self._info).lbads:
+                raise ValueError(f"namespace {self._nsid} has another block size now; get it anew")
+            self._identified_on = association
 
     def _submit(
         self,

@@ -31,9 +31,9 @@ _COMMAND_IDS = 0xFFFF
 _pack_id = struct.Struct("<H").pack
 _pack_in_capsule = struct.Struct("<QI3xB").pack
 
-# Each sees the queue and the opcode of a command before it is sent, and may raise. With one of
+# Each sees the queue and the bytes of a command before it is sent, and may raise. With one of
 # these the pytest plugin keeps tests from writing to a real target.
-guards: list[Callable[[QueueCore, int], None]] = []
+guards: list[Callable[[QueueCore, bytes], None]] = []
 
 
 class Capsule:
@@ -85,7 +85,7 @@ class QueueCore:
         self.commands = CommandRing(session)
         self.lender = Lender(session, depth)
         session.on_close(self._fail_pending)
-        session.on_end.append(self._end_family)
+        session.on_end.append(self.end_family)
 
     @property
     def connected(self) -> bool:
@@ -101,10 +101,10 @@ class QueueCore:
     def submit(self, capsule: Capsule, *, reserved: bool = False) -> Request:
         """Send at once. `reserved` is for keep-alives, which have a place beyond `depth`."""
         for guard in guards:
-            guard(self, capsule.packed[0] if capsule.packed else 0)
+            guard(self, capsule.packed.ljust(Command.SIZE, b"\0"))
         if not self.has_room:
             self.pump()
-        if not self.connected:
+        if not self.connected or self.session._ending:
             raise self.error()
         with self.lock:
             if not (reserved or self.has_room):
@@ -245,7 +245,7 @@ class QueueCore:
     def end(self, reason: str) -> None:
         self.session.end(reason)
 
-    def _end_family(self) -> None:
+    def end_family(self) -> None:
         for core in self.family[:]:
             core.end(f"on {queue_name(self.queue_id)}, {self.session.ended}")
 
@@ -256,7 +256,7 @@ class QueueCore:
             except KeyError:  # a closer in another thread was quicker
                 break
             for request in requests:
-                if (loan := request._loan) is not None and loan.held is not None:
+                if (loan := request._loan) is not None and loan.key_lives_on:
                     self._stop_the_device()
                 self.outstanding -= 1
                 request._finish(b"")

@@ -17,7 +17,7 @@ def connect(target, **options):
 
 def test_sizes_are_cut_to_the_controller_s_limits_and_nothing_leaks(target):
     with no_leaks(), connect(target, io_queues=2, queue_depth=1000, source=target.address) as ctrl:
-        assert [(q.queue_id, q.depth) for q in ctrl.io_queues] == [(1, 128), (2, 128)]
+        assert [(q.queue_id, q.depth) for q in ctrl.io_queues] == [(1, 127), (2, 127)]
         assert [q.reply.controller_rq_size for q in ctrl.io_queues] == [128, 128]
         ns = ctrl.namespace(1)
         assert {ns.submit_read(0).wait().queue_id for _ in range(2)} == {1, 2}
@@ -107,6 +107,17 @@ def test_a_reset_gives_fresh_queues_and_keeps_namespaces_and_buffers(ctrl):
         assert buffer.view == b"r" * 512
     assert any("(configuration = 0x460060)" in line for line in old.history)
     assert (old.connected, ctrl.connected) == (False, True)
+
+
+def test_zeroes_are_not_written_by_a_block_size_that_has_changed(target, ctrl):
+    added = target.add_namespace(size=1 << 20)
+    ns = ctrl.namespace(added.nsid)
+    target.remove_namespace(added)
+    added = target.add_namespace(size=1 << 20, block_size=4096)
+    ctrl.reconnect()
+    with pytest.raises(ValueError, match="another block size now"):
+        ns.write_zeroes(1)
+    target.remove_namespace(added)
 
 
 def test_a_long_discovery_log_is_read_in_pages_and_referrals_are_followed(rdma_address):

@@ -14,6 +14,10 @@ from tests.support.processes import run, wait_until
 pytestmark = pytest.mark.lab_only
 
 
+def disks_in(folder):
+    return [path for path in Path(folder).glob("nvme*n[0-9]") if "c" not in path.name]
+
+
 @contextlib.contextmanager
 def kernel_host(target):
     """The block devices of the target's namespaces, by block size."""
@@ -24,9 +28,9 @@ def kernel_host(target):
         instance = fabrics.read(4096).decode().partition(",")[0].removeprefix("instance=")
     try:
         with contextlib.ExitStack() as stack:
-            wait_until(lambda: len(list(Path("/dev").glob("nvme*n[0-9]"))) == 2)
+            wait_until(lambda: len(disks_in("/dev")) == len(disks_in("/sys/block")) == 2)
             disks = {}
-            for path in Path("/dev").glob("nvme*n[0-9]"):
+            for path in disks_in("/dev"):
                 size = Path("/sys/block", path.name, "queue/logical_block_size").read_text()
                 disks[int(size)] = fd = os.open(path, os.O_RDWR | os.O_DIRECT)
                 stack.callback(os.close, fd)

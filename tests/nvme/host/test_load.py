@@ -21,6 +21,13 @@ def test_the_controller_sees_exactly_the_commands_that_are_reported(ctrl, depth)
     assert len(ns.read(0)) == 512
 
 
+def test_commands_that_go_out_together_each_have_their_own_place(ns):
+    ns.write_zeroes(0, blocks=128)
+    ns.run_load(count=100, size=512, write_fraction=1, lba=3)
+    data = ns.read(0, blocks=128)
+    assert [lba for lba in range(128) if data[lba * 512 :][:512] != bytes(512)] == [*range(3, 103)]
+
+
 def test_a_load_stays_inside_its_range(ns):
     ns.write_zeroes(0, blocks=64)
     ns.run_load(count=40, size=1024, write_fraction=1, random=True, lba=10, blocks=9)

@@ -1,12 +1,15 @@
 import array
 import mmap
 import os
+import resource
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import rdmapy
 from rdmapy import Access, lab, nvme
+from tests.support.processes import NOBODY
 
 pytestmark = pytest.mark.lab_only
 
@@ -107,6 +110,34 @@ def test_threads_share_a_queue_of_depth_one(target):
 
         assert list(threads.map(round_trip, range(24))) == list(range(24))
         assert ctrl.io_queues[0].depth == 1
+
+
+def test_a_long_transfer_fits_in_a_small_locked_memory_limit(target):
+    data = b"".join(bytes([n]) * (1 << 20) for n in range(1, 4))
+    if (pid := os.fork()) == 0:
+        try:
+            with connect(target) as ctrl:
+                resource.setrlimit(resource.RLIMIT_MEMLOCK, (3 << 19, 3 << 19))
+                os.setuid(NOBODY)
+                ns = ctrl.namespace(1)
+                ns.write(0, data)
+                same = ns.read(0, blocks=len(data) // 512) == data
+            os._exit(0 if same else 2)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_a_pool_slot_is_not_lent_again_while_the_target_can_reach_it(ctrl):
+    ns = ctrl.namespace(1)
+    with rdmapy.BufferPool(ctrl.pd, size=8192, count=1) as pool:
+        with pool.acquire() as buffer:
+            request = ns.submit_write(0, buffer)
+        assert pool.stats.free == 0
+        request.wait()
+        assert pool.stats.free == 1
 
 
 @pytest.fixture

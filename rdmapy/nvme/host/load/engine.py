@@ -88,7 +88,7 @@ class Engine:
         """`timeout` is the longest that the target may stay silent."""
         core = self._core
         for guard in guards:
-            guard(core, self._plan.opcode or _WRITE)
+            guard(core, bytes([self._plan.opcode or _WRITE]) + self._template[1:])
         self._unsent = count
         self._patience = math.inf if timeout is None else timeout
         yield from core.borrow(deadline_after(timeout))
