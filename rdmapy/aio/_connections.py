@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from rdmapy._checks import BytesLike
@@ -23,8 +24,11 @@ _B = TypeVar("_B")
 _F = TypeVar("_F")
 
 
-async def _wrapped(face: Callable[[_B], _F], exchange: Exchange[_B]) -> _F:
-    return face(await drive(exchange))
+async def _wrapped(
+    face: Callable[[_B], _F], exchange: Callable[[float], Exchange[_B]], timeout: float | None
+) -> _F:
+    """The timeout starts when this is awaited."""
+    return face(await drive(exchange(deadline_after(timeout))))
 
 
 class Connection(Face[connection.Connection]):
@@ -132,9 +136,8 @@ class ConnectRequest(Face[request.ConnectRequest]):
         timeout: float | None = None,
     ) -> Opening[Connection]:
         """Reply, and wait for the client to confirm."""
-        receives, deadline = Receives(recv_size, recv_depth), deadline_after(timeout)
-        accepting = self._blocking._accept(private_data, receives, pd, deadline)
-        return Opening(_wrapped(Connection, accepting))
+        accept = partial(self._blocking._accept, private_data, Receives(recv_size, recv_depth), pd)
+        return Opening(_wrapped(Connection, accept, timeout))
 
     def reject(self, private_data: BytesLike = b"") -> None:
         """Refuse it. This does not wait, so it is not awaited."""
@@ -151,7 +154,7 @@ class Listener(Face[listener.Listener]):
 
     async def get_request(self, *, timeout: float | None = None) -> ConnectRequest:
         """The next request, for you to accept or reject."""
-        return await _wrapped(ConnectRequest, self._blocking._get_request(deadline_after(timeout)))
+        return await _wrapped(ConnectRequest, self._blocking._get_request, timeout)
 
     def accept(
         self,
@@ -163,9 +166,8 @@ class Listener(Face[listener.Listener]):
         timeout: float | None = None,
     ) -> Opening[Connection]:
         """The next connection."""
-        receives, deadline = Receives(recv_size, recv_depth), deadline_after(timeout)
-        accepting = self._blocking._accept(private_data, receives, pd, deadline)
-        return Opening(_wrapped(Connection, accepting))
+        accept = partial(self._blocking._accept, private_data, Receives(recv_size, recv_depth), pd)
+        return Opening(_wrapped(Connection, accept, timeout))
 
 
 def connect(
@@ -182,15 +184,15 @@ def connect(
     timeout: float | None = connector.DEFAULT_TIMEOUT,
 ) -> Opening[Connection]:
     """`rdmapy.connect`, for `await` or `async with`."""
-    connecting = connector.connecting(
-        host, port, private_data, source, Receives(recv_size, recv_depth), pd,
-        wait_for_listener, rejected_as, deadline_after(timeout),
+    connecting = partial(
+        connector.connecting, host, port, private_data, source, Receives(recv_size, recv_depth), pd,
+        wait_for_listener, rejected_as,
     )  # fmt: skip
-    return Opening(_wrapped(Connection, connecting))
+    return Opening(_wrapped(Connection, connecting, timeout))
 
 
 def listen(
     host: str | None, port: int, *, backlog: int = listener.DEFAULT_BACKLOG
 ) -> Opening[Listener]:
     """`rdmapy.listen`, for `await` or `async with`."""
-    return Opening(_wrapped(Listener, listener.listening(host, port, backlog)))
+    return Opening(_wrapped(Listener, lambda _: listener.listening(host, port, backlog), None))

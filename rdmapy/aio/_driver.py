@@ -96,7 +96,8 @@ async def drive(exchange: Exchange[_T]) -> _T:
                         late: _T = finished.value
                         return late
                     if signal is watched:
-                        sleeper.woken |= signal.arm()
+                        if signal.arm():  # not `|=`, which would undo a wake-up during the call
+                            sleeper.woken = True
                         await sleeper.sleep(deadline)
     except StopIteration as finished:
         result: _T = finished.value

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rdmapy._checks import BytesLike, byte_view, instance, integer
@@ -73,7 +73,7 @@ class Connection(Resource):
                 request = PLAIN_SEND + buffer._local
                 post = (Opcode.RECEIVE, buffer, None, buffer._handle, request, CLAIMED, number)
                 self._slots.append([post])
-                self._repost(number)
+                self._posted.extend(self._posting(number))
         except BaseException:
             session.close()
             raise
@@ -166,9 +166,9 @@ class Connection(Resource):
         """Store `swap` at `remote` if that holds `compare`, and return what it held before."""
         return run(self._compare_swap(remote, compare, swap, deadline_after(timeout)))
 
-    def _repost(self, number: int) -> None:
-        # One call posts and appends, so that `_posted` has the device's order whatever threads do.
-        self._posted.extend(itertools.starmap(self._session.qp._recv.post, self._slots[number]))
+    def _posting(self, slot: int) -> Iterator[Work]:
+        """For `_posted.extend`: one call posts and appends, so that no thread can come between."""
+        return itertools.starmap(self._session.qp._recv.post, self._slots[slot])
 
     def _take_message(self) -> bytes | None:
         if self._handle.closed:
@@ -183,15 +183,16 @@ class Connection(Resource):
             if work.status:
                 raise session.error(work)
             message = work.data
-            if not posted or posted[0] is not work:
-                continue  # another thread has taken it
-            del posted[0]
-            try:
-                self._repost(work.context)
-            except BaseException:
-                self._unread.append(message)
-                raise
-            return message
+            repost = self._posting(work.context)
+            # No call and no taken jump up to the repost: Python may switch threads at either.
+            if posted and posted[0] is work:
+                del posted[0]
+                try:
+                    posted.extend(repost)
+                except BaseException:
+                    self._unread.append(message)
+                    raise
+                return message
         if ended is not None:
             raise session.error()
         return None
@@ -297,9 +298,11 @@ class Connection(Resource):
                 if time.monotonic() >= deadline:
                     raise self._too_late(work, in_place)
                 yield tracker, deadline
-        except BaseException:
+        except BaseException as error:
             if in_place and work is not None:
                 session.reclaim(work, f"{describe(work)} was given up on")
+            elif in_place and not isinstance(error, Exception | GeneratorExit):
+                session.end("a post was interrupted")  # the device may have it already
             raise
         if work.status:
             raise session.error(work)

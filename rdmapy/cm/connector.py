@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rdmapy._checks import BytesLike, instance
-from rdmapy._native import lib
 from rdmapy._reject_reason import RejectReason
 from rdmapy._waiting import Exchange, deadline_after, pause, run
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
-from rdmapy.cm.identifier import check_private_data
 from rdmapy.cm.mailbox import resolve
+from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.cm.sockaddr import Address, look_up
-from rdmapy.errors import AddressError, ConnectionRejected, RdmaUnavailable, RouteError, TimedOut
-from rdmapy.verbs.context import native_devices
+from rdmapy.errors import AddressError, ConnectionRejected, RouteError, TimedOut
 from rdmapy.verbs.domain import ProtectionDomain
 
 _T = TypeVar("_T")
@@ -26,6 +23,7 @@ _log = logging.getLogger("rdmapy.cm")
 
 DEFAULT_TIMEOUT = 30
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.02, 0.5
+_LONG_ENOUGH = 2  # seconds, for an attempt whose silence is to mean anything
 _ALWAYS_RETRIED = (RejectReason.STALE_CONNECTION, RejectReason.DUPLICATE_LOCAL_COMM_ID)
 
 
@@ -117,12 +115,7 @@ def dial(
         raise TypeError(f"rejected_as must be a subclass of ConnectionRejected: {rejected_as!r}")
     if pd is not None:
         instance("pd", pd, ProtectionDomain)._handle.check_open()
-    try:
-        data = check_private_data(private_data, "connect")
-    except ValueError:
-        if not _has_iwarp():
-            raise
-        data = check_private_data(private_data, "connect", iwarp=True)
+    data = check_private_data_early(private_data, "connect")
 
     def attempt(peer: Address) -> Exchange[_T]:
         session = Session((yield from resolve(peer, source, deadline)), pd, sizes)
@@ -137,12 +130,13 @@ def dial(
     peers = yield from look_up(host, port, deadline)
     backoff, rejection = _FIRST_BACKOFF, None
     while True:
+        began = time.monotonic()
         try:
             return (yield from _try_each(peers, attempt))
         except ConnectionRejected as error:
             rejection = error
         except TimedOut:
-            if rejection is None:
+            if rejection is None or deadline - began > _LONG_ENOUGH:
                 raise
             break  # the reason for retrying says more than the attempt that was cut short
         retry = rejection.reason in _ALWAYS_RETRIED or (wait_for_listener and _unheard(rejection))
@@ -152,12 +146,6 @@ def dial(
         yield from pause(min(time.monotonic() + backoff, deadline))
         backoff = min(2 * backoff, _LONGEST_BACKOFF)
     raise rejection if rejected_as is ConnectionRejected else rejected_as.decode(rejection)
-
-
-def _has_iwarp() -> bool:
-    with contextlib.suppress(RdmaUnavailable), native_devices() as devices:
-        return any(d.transport_type == lib.IBV_TRANSPORT_IWARP for d in devices.values())
-    return False
 
 
 def _unheard(rejection: ConnectionRejected) -> bool:

@@ -9,12 +9,13 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rdmapy._checks import BytesLike, byte_view, instance, integer, unsigned
+from rdmapy._checks import BytesLike, instance, integer, unsigned
 from rdmapy._native import Pointer, error_number, ffi, lib
 from rdmapy._text import format_address
 from rdmapy._waiting import deadline_after, run
 from rdmapy.cm import addresses, sockaddr
 from rdmapy.cm.events import CMEvent, CMEventType
+from rdmapy.cm.private_data import check_private_data
 from rdmapy.cm.rejects import event_error, gave_up, route_error
 from rdmapy.cm.sockaddr import Address
 from rdmapy.errors import VerbsError
@@ -34,9 +35,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("rdmapy.cm")
 
-# The most private data, on a connection and in a look-up. iWARP has room for more.
-_PRIVATE_DATA_LIMITS = {"connect": (56, 180), "accept": (196, 136), "reject": (148, 136)}
-_IWARP_PRIVATE_DATA_LIMIT = 255
 _DEFAULT_READ_DEPTH = 16
 _DEFAULT_RETRY_COUNT = 6  # Soft-RoCE takes 7, the most, to mean for ever
 _ENDS_THE_QP = {
@@ -44,16 +42,6 @@ _ENDS_THE_QP = {
     CMEventType.DISCONNECTED: "the connection was ended",
     CMEventType.DEVICE_REMOVAL: "the device was removed",
 }
-
-
-def check_private_data(
-    data: BytesLike, step: str, *, datagram: bool = False, iwarp: bool = False
-) -> bytes:
-    checked = bytes(byte_view("private_data", data))
-    limit = _IWARP_PRIVATE_DATA_LIMIT if iwarp else _PRIVATE_DATA_LIMITS[step][datagram]
-    if len(checked) > limit:
-        raise ValueError(f"private data has {len(checked)} bytes, but {step} takes at most {limit}")
-    return checked
 
 
 class CMId(Resource):

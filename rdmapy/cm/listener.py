@@ -9,15 +9,23 @@ import math
 import time
 
 from rdmapy._checks import BytesLike, integer
+from rdmapy._reject_reason import RejectReason
 from rdmapy._text import format_address
 from rdmapy._waiting import Exchange, Signal, deadline_after, run
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.events import CMEvent
-from rdmapy.cm.identifier import check_private_data
+from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.sockaddr import Address, look_up
-from rdmapy.errors import AddressError, ClosedError, RdmaError, TimedOut
+from rdmapy.errors import (
+    AddressError,
+    ClosedError,
+    ConnectionRejected,
+    RdmaError,
+    TimedOut,
+    Unreachable,
+)
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle, Resource
 
@@ -140,7 +148,7 @@ class Listener(Resource):
         pd: ProtectionDomain | None,
         deadline: float,
     ) -> Exchange[Connection]:
-        data = check_private_data(private_data, "accept")
+        data = check_private_data_early(private_data, "accept")
         backlog, unconfirmed = self._backlog, self._backlog.unconfirmed
         while True:
             self._handle.check_open()
@@ -154,8 +162,11 @@ class Listener(Resource):
             elif request._abandoned:
                 request.close()
             else:
-                with request:
-                    connection = request._start_connection(data, receives, pd)
+                try:
+                    with request:
+                        connection = request._start_connection(data, receives, pd)
+                except ConnectionRejected:
+                    continue  # it gave up just now
                 connection._session.mailbox.sleepers.append(backlog)
                 unconfirmed[connection] = time.monotonic()
                 if backlog.closed:
@@ -172,10 +183,10 @@ class Listener(Resource):
             backlog.notify()  # another `accept` may now begin the next handshake
             try:
                 run(connection._session.accepted(0))
-            except ClosedError:
-                continue  # with the domain that it was given
-            except BaseException:
+            except BaseException as error:
                 connection.close()
+                if _has_gone(error):
+                    continue
                 raise
             return connection
         return None
@@ -184,6 +195,13 @@ class Listener(Resource):
         if time.monotonic() >= deadline:
             raise TimedOut(f"no client connected to {format_address(self._address)} in time")
         yield self._backlog, wake_at
+
+
+def _has_gone(error: BaseException) -> bool:
+    """Whether a handshake failed for a reason that should not stop a server's loop."""
+    if isinstance(error, ConnectionRejected):
+        return error.reason in (RejectReason.TIMEOUT, RejectReason.STALE_CONNECTION)
+    return isinstance(error, ClosedError | Unreachable)
 
 
 def listen(host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG) -> Listener:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.pool import BufferPool
-from rdmapy.errors import PoolExhausted
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle
@@ -50,11 +49,12 @@ class SharedBuffers:
     def slot(self, size: int, grow_by: int) -> Buffer:
         """A buffer of `size` bytes. If every pool is empty, one of `grow_by` slots is added."""
         pools = self._pools.setdefault(size, [])
-        for _ in range(len(pools)):
-            try:
-                return pools[0].acquire()
-            except PoolExhausted:
-                pools[:] = pools[1:] + pools[:1]  # so that the next search starts past it
+        for place, pool in enumerate(pools):
+            # Not `acquire`: on an empty pool, that polls every completion queue of the device.
+            if pool._shelf.idle and (lent := pool._shelf.take(size, pool)) is not None:
+                if place:
+                    pools[:] = pools[place:] + pools[:place]  # the next search starts here
+                return lent
         pool = BufferPool(self._pd, size=size, count=grow_by)
         pool._closes_quietly = True
         buffer = pool.acquire()

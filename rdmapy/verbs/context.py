@@ -107,10 +107,11 @@ class Context:
             raise
 
     def join(self) -> bool:
-        if self._retired or self.handle.closed:
-            return False
-        self._devices += 1
-        return True
+        usable = not self.handle.closed
+        if usable and not self._retired:  # no taken jump before the count: see handle.py
+            self._devices += 1
+            return True
+        return False
 
     def leave(self) -> None:
         self._devices -= 1

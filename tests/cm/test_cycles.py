@@ -15,6 +15,7 @@ pytestmark = pytest.mark.device
 
 def footprint():
     gc.collect()
+    sys._clear_type_cache()  # it keeps attribute names alive, up to a bound
     with open("/proc/self/maps") as maps, open("/proc/self/status") as status:
         mappings = len(maps.readlines())
         fields = dict(line.split(":") for line in status)
