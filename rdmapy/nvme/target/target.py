@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from rdmapy._checks import BytesLike, instance, integer, unsigned
 from rdmapy._text import format_address
 from rdmapy._waiting import run, until
-from rdmapy.cm.identifier import check_private_data
 from rdmapy.cm.listener import listen
+from rdmapy.cm.private_data import check_private_data
 from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Catalog, Limits, Subsystem, TargetNamespace
 from rdmapy.nvme.target.match import CommandMatch
 from rdmapy.nvme.target.pages import discovery_entry
@@ -50,7 +50,7 @@ class Target(Resource):
         allowed_hosts: the host NQNs that may use the first subsystem; None admits any.
         inline_size: the bytes of data that may come in the capsule of an I/O command.
         max_transfer: the most bytes in one command: a power of two from 8 KiB to 8 MiB.
-        max_queue_depth: the most commands on an I/O queue.
+        max_queue_depth: the most entries in an I/O queue. A host keeps one of them empty.
         max_io_queues: the most I/O queues of a controller.
         max_connections: the most queues of all hosts together.
         history: how many of the latest requests and commands it remembers.

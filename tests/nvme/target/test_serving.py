@@ -58,7 +58,7 @@ def test_its_limits_are_what_it_reports_and_enforces(rdma_address):
         nvme.Target(rdma_address, 0, inline_size=0, block_size=4096, history=3, **limits) as target,
         connect(target, io_queues=8, queue_depth=64) as controller,
     ):
-        assert [queue.depth for queue in controller.io_queues] == [3, 3]
+        assert [queue.depth for queue in controller.io_queues] == [2, 2]  # of three entries
         assert (controller.max_transfer, controller.info.in_capsule_size) == (8192, 0)
         controller.namespace(1).write(0, bytes(5 * 4096), queue_id=1)
         assert [seen.command.blocks for seen in target.commands] == [2, 2, 1]
