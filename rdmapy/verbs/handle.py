@@ -5,9 +5,9 @@ public object, so dropping one of those is enough to have it collected. Closing 
 whoever is last to stop using it destroys it. Nothing here blocks, so finalizers and signal handlers
 can close things too.
 
-There are no locks. CPython switches threads and runs signal handlers only at calls and taken jumps, so a
-statement such as `users += 1` is atomic. A user counts itself in before it looks at `closed`, and a
-closer sets `closed` before it looks at `users`: one of the two always sees the other.
+There are no locks. CPython switches threads and runs signal handlers only at calls and taken jumps,
+so a statement such as `users += 1` is atomic. A user counts itself in before it looks at `closed`,
+and a closer sets `closed` before it looks at `users`: one of the two always sees the other.
 """
 
 from __future__ import annotations
