@@ -1,15 +1,13 @@
 import array
 import mmap
 import os
-import resource
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import rdmapy
 from rdmapy import Access, lab, nvme
-from tests.support.processes import NOBODY
+from tests.support.processes import NOBODY, run_python
 
 pytestmark = pytest.mark.lab_only
 
@@ -113,21 +111,19 @@ def test_threads_share_a_queue_of_depth_one(target):
 
 
 def test_a_long_transfer_fits_in_a_small_locked_memory_limit(target):
-    data = b"".join(bytes([n]) * (1 << 20) for n in range(1, 4))
-    if (pid := os.fork()) == 0:
-        try:
-            with connect(target) as ctrl:
-                resource.setrlimit(resource.RLIMIT_MEMLOCK, (3 << 19, 3 << 19))
-                os.setuid(NOBODY)
-                ns = ctrl.namespace(1)
-                ns.write(0, data)
-                same = ns.read(0, blocks=len(data) // 512) == data
-            os._exit(0 if same else 2)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    assert os.waitpid(pid, 0)[1] == 0
+    script = f"""
+    import encodings.idna, os, resource
+    import rdmapy._native
+    from rdmapy.nvme import connect
+
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (3 << 19, 3 << 19))
+    os.setuid({NOBODY})  # after the imports, which this user may be unable to read
+    with connect({target.address!r}, subsystem={target.subsystem!r}) as ctrl:
+        ns, data = ctrl.namespace(1), b"".join(bytes([n]) * (1 << 20) for n in range(1, 4))
+        ns.write(0, data)
+        print(ns.read(0, blocks=len(data) // 512) == data)
+    """
+    assert run_python(script, check=True).stdout == "True\n"
 
 
 def test_a_pool_slot_is_not_lent_again_while_the_target_can_reach_it(ctrl):
