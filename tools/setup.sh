@@ -26,6 +26,7 @@ test nvme-cli          nvme-cli             nvme
 test fio               fio                  fio
 test tshark            wireshark-cli        tshark
 test tcpdump           tcpdump              tcpdump
+test e2fsprogs         e2fsprogs            mkfs.ext4
 test procps            procps-ng            pgrep
 '
 

@@ -22,6 +22,7 @@ def run(command, *, timeout=60, check=False, **options):
         options.setdefault("stdin", subprocess.DEVNULL)
     if options.get("user") is not None:
         _open_paths_to_all()
+        options = {"group": options["user"], "extra_groups": [], **options}
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     if check:
         assert done.returncode == 0, f"{command}: {done.returncode}\n{done.stdout}{done.stderr}"
