@@ -48,14 +48,15 @@ class FastRegStats:
 class FastRegPool(Resource):
     """Opens memory to the peer of `qp`, each time under a new key that dies on release.
 
-    The keys are type 2 memory windows. An object that is mapped in place stays registered, without
-    remote access, for its next use: until `evict`, `clear` or `close` it may be kept alive and
-    unresizable. Closing the queue pair closes the pool and its mappings.
+    The keys are type 2 memory windows. Once warm, mapping a `Buffer` or bouncing a list registers
+    nothing. Closing the queue pair closes the pool and its mappings.
 
     Args:
         count: how many mappings can be live at once.
-        max_bytes: how much of the caller's memory stays registered, and as much again in idle
-            bounce buffers. With 0, nothing is kept after a release.
+        cache_objects: keep a plain object that was mapped in place registered for its next use,
+            without remote access. Until `evict`, `clear` or `close` it may then be kept alive and
+            unresizable. Otherwise each such mapping registers it.
+        max_bytes: the limit for those objects, and again for idle bounce buffers.
         use_windows: if false, or if the device has none, each mapping registers and deregisters.
     """
 
@@ -64,6 +65,7 @@ class FastRegPool(Resource):
         qp: QueuePair,
         *,
         count: int = 128,
+        cache_objects: bool = False,
         max_bytes: int = 64 << 20,
         use_windows: bool = True,
     ) -> None:
@@ -75,7 +77,7 @@ class FastRegPool(Resource):
         self._uses_windows = bool(use_windows) and device.limits.has_windows
         self._hits = self._misses = self._bounces = 0
         self._slots = Slots(self._count, qp._recv.tracker, device._trackers.collect)
-        self._placer = placer = Placer(self._pd, max_bytes, self._uses_windows)
+        self._placer = placer = Placer(self._pd, max_bytes, cache_objects, self._uses_windows)
         # The keys are its children. The mappings are not: work on the queue pair may hold them.
         self._handle = Handle(
             "fast registration pool", None, placer.close, (qp._handle,), Rank.WINDOW, self._slots

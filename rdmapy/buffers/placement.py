@@ -70,10 +70,13 @@ class Placement:
 class Placer:
     """Finds registered memory for segments: their own if possible, or else a bounce buffer."""
 
-    def __init__(self, pd: ProtectionDomain, max_bytes: int, for_windows: bool) -> None:
+    def __init__(
+        self, pd: ProtectionDomain, max_bytes: int, cache_objects: bool, for_windows: bool
+    ) -> None:
         self._domain, self._for_windows = pd._number, for_windows
         self._needs_exact_region = for_windows and not checks_window_range(pd)
-        self.objects = RegistrationCache(pd, max_bytes=max_bytes, max_entries=_MAX_ENTRIES)
+        entries = _MAX_ENTRIES if cache_objects else 0
+        self.objects = RegistrationCache(pd, max_bytes=max_bytes, max_entries=entries)
         self.objects._for_windows = for_windows
         access = Access.MW_BIND if for_windows else Access.NONE
         self._bounces = BufferCache(pd, max_idle_bytes=max_bytes, access=access)

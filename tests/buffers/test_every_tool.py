@@ -43,7 +43,7 @@ def registrations(pd, qp):
 
 
 def fast(pd, qp):
-    tool = FastRegPool(qp, count=8)
+    tool = FastRegPool(qp, count=8, cache_objects=True)
     return tool, lambda memory: tool.map(memory, READ, timeout=None)
 
 

@@ -29,14 +29,14 @@ READ, WRITE = Access.REMOTE_READ, Access.REMOTE_WRITE
 @pytest.fixture(params=[True, False], ids=["windows", "registrations"])
 def fast(rig, request):
     """Both ways of making keys, which promise the same."""
-    pool = rig.keep(FastRegPool(rig.b, count=2, use_windows=request.param))
+    pool = rig.keep(FastRegPool(rig.b, count=2, cache_objects=True, use_windows=request.param))
     assert pool.uses_windows == request.param
     return pool
 
 
 @pytest.fixture
 def windows(rig):
-    return rig.keep(FastRegPool(rig.b, count=2))
+    return rig.keep(FastRegPool(rig.b, count=2, cache_objects=True))
 
 
 def test_a_released_key_is_refused_even_when_the_memory_is_mapped_again(rig, fast):
@@ -206,9 +206,10 @@ def test_an_object_stays_registered_until_it_is_evicted(rig, fast):
         assert mapping.closed
 
 
-def test_with_no_room_to_cache_nothing_is_kept(rig):
+@pytest.mark.parametrize("options", [{}, {"cache_objects": True, "max_bytes": 0}])
+def test_an_object_is_not_kept_unasked_or_without_room(rig, options):
     data = bytearray(8)
-    with FastRegPool(rig.b, max_bytes=0) as fast:
+    with FastRegPool(rig.b, **options) as fast:
         fast.map(data, WRITE).release()
         assert is_resizable(data)
 

@@ -83,7 +83,7 @@ def mapping(qp: rdmapy.QueuePair, memory: Any) -> int:
         for _ in rounds:
             fast.map(memory, READ).release()
 
-    with rdmapy.FastRegPool(qp) as fast:
+    with rdmapy.FastRegPool(qp, cache_objects=True) as fast:
         result = cost(loop, 40)
         assert fast.stats.misses <= 1
     return result
