@@ -21,6 +21,9 @@ class OpenIntEnum(enum.IntEnum):
     # Python 3.10 prints the name and later versions the number.
     __str__ = int.__repr__
 
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification)
+
     def __reduce_ex__(self, protocol: object) -> tuple[type[OpenIntEnum], tuple[int]]:
         return type(self), (int(self),)
 

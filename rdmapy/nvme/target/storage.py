@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import io
 import mmap
@@ -9,6 +10,7 @@ import os
 import stat
 
 _ZEROS_AT_ONCE = 1 << 20
+_MFD_CLOEXEC = 1
 
 
 class Storage:
@@ -66,11 +68,19 @@ class Storage:
         self.close()
 
 
+def _memory_file() -> io.FileIO:
+    # Through the C library, because conda builds its Pythons without os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"rdmapy-namespace", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return io.FileIO(descriptor, "r+")
+
+
 class MemoryStorage(Storage):
     """Mapped, so that a read or a write is no system call. Untouched pages take no memory."""
 
     def __init__(self, size: int) -> None:
-        super().__init__(io.FileIO(os.memfd_create("rdmapy-namespace"), "r+"), size)
+        super().__init__(_memory_file(), size)
         self._file.truncate(size)
         self._pages = memoryview(mmap.mmap(self._file.fileno(), size))
 
