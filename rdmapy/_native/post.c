@@ -8,7 +8,7 @@ struct __attribute__((packed)) rp_buffer {
 	uint32_t domain; /* doubled, plus one if the device may write */
 };
 
-/* Packed by verbs/requests.py. */
+/* Packed by verbs/requests.py, and for speed also by nvme/target/task.py and fast_lane.py. */
 struct __attribute__((packed)) rp_request {
 	uint8_t opcode;
 	uint8_t flags; /* as in verbs, but IBV_SEND_SIGNALED is inverted */
