@@ -74,25 +74,32 @@ def test_the_figures_agree_with_the_link(rdma_link):
         assert client.latency("read", 64, 0.05).microseconds["min"] > 40_000
 
 
-def test_data_that_comes_back_changed_is_found(rdma_address):
-    def lend_and_scribble():
+def test_data_that_comes_back_changed_is_found(rdma_address, monkeypatch):
+    memory = bytearray(64)
+
+    def lend():
         request = listener.get_request(timeout=10)
         access = rdmapy.Access.REMOTE_READ | rdmapy.Access.REMOTE_WRITE
         with (
             request.device.create_pd() as pd,
-            pd.allocate(64, access) as memory,
-            request.accept(private_data=memory.remote.pack(), pd=pd) as connection,
+            pd.register(memory, access) as region,
+            request.accept(private_data=region.remote.pack(), pd=pd) as connection,
+            pytest.raises(rdmapy.Disconnected),
         ):
-            view = memory.view
-            while connection.connected:
-                view[:] = bytes(64)
+            connection.recv(timeout=30)
+
+    def damage_before_each_transfer(*arguments):
+        memory[7] ^= 1
+        return prepare(*arguments)
 
     with (
         rdmapy.listen(rdma_address, 0) as listener,
         concurrent.futures.ThreadPoolExecutor() as pool,
     ):
-        served = pool.submit(lend_and_scribble)
-        with connect(listener, 64) as client, pytest.raises(rdmapy.ProtocolError, match="changed"):  # noqa: PT012
-            for _ in range(1000):
+        served = pool.submit(lend)
+        with connect(listener, 64) as client:
+            prepare = client._batch
+            monkeypatch.setattr(client, "_batch", damage_before_each_transfer)
+            with pytest.raises(rdmapy.ProtocolError, match="changed"):
                 client.verify(64)
         served.result()
