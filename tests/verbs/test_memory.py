@@ -7,6 +7,7 @@ import gc
 import mmap
 import os
 import resource
+import tempfile
 import weakref
 
 import pytest
@@ -112,7 +113,7 @@ def test_a_bare_address_is_registered_and_has_no_view(rig):
 @pytest.mark.lab_only
 def test_soft_roce_refuses_a_dma_buf(rig):
     with (
-        open(os.memfd_create("not a GPU"), "wb") as file,
+        tempfile.TemporaryFile() as file,
         pytest.raises(RegistrationError, match="cannot register a dma-buf") as caught,
     ):
         rig.pd.register_dmabuf(file.fileno(), 4096, Access.REMOTE_READ)
