@@ -28,6 +28,10 @@ class BuildWithAdvice(build_ext):
                 raise SystemExit(ADVICE) from None
         super().build_extensions()
 
+    def get_ext_filename(self, fullname: str) -> str:
+        # Python 3.15 would add the platform, and older versions would then not find the file.
+        return str(Path(*fullname.split("."))) + ".abi3.so"
+
 
 setup(
     cffi_modules=["build_ffi.py:ffi"],

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.device
 
 def footprint():
     gc.collect()
-    sys._clear_type_cache()  # it keeps attribute names alive, up to a bound
+    # The type cache keeps attribute names alive, up to a bound.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     with open("/proc/self/maps") as maps, open("/proc/self/status") as status:
         mappings = len(maps.readlines())
         fields = dict(line.split(":") for line in status)
