@@ -28,6 +28,8 @@ from rdmapy.verbs.tracker import CLAIMED
 HISTORY_LENGTH = 16
 # 0xFFFF stands for "no command" in the error log.
 _COMMAND_IDS = 0xFFFF
+# What a post raises when the device has not taken it. A signal handler may raise anything else.
+_REFUSALS = (RdmaError, ValueError)
 _pack_id = struct.Struct("<H").pack
 _pack_in_capsule = struct.Struct("<QI3xB").pack
 
@@ -112,7 +114,7 @@ class QueueCore:
                 raise QueueFull(f"{queue_name(self.queue_id)} takes no more commands: {why}")
             try:
                 request = self._send(capsule)
-            except Exception:
+            except _REFUSALS:
                 if self.connected:
                     raise
                 raise self.error() from None
@@ -147,7 +149,7 @@ class QueueCore:
                 self._send_with(packed, None)
             else:
                 self.commands.send(packed)
-        except Exception:
+        except _REFUSALS:
             self._claim(command_id, -1)
             request._finish(b"")
             raise
