@@ -1,4 +1,4 @@
-"""Describes the public API, as lines to pin and as a reference. `tools/reference` writes both."""
+"""Describes the public API as docs/api.md, which `tools/reference` writes."""
 
 import dataclasses
 import enum
@@ -7,12 +7,7 @@ import inspect
 import re
 from pathlib import Path
 
-import click
-
-from rdmapy.cli import main
-
-ROOT = Path(__file__).parents[2]
-PINNED, REFERENCE = ROOT / "tests" / "api.txt", ROOT / "docs" / "api.md"
+REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = [
     f"rdmapy{suffix}"
     for suffix in ("", ".aio", ".aio.gsi", ".aio.nvme", ".gsi", ".lab", ".mad", ".nvme")
@@ -41,9 +36,9 @@ def _default(value):
     return value if plain else _Text("...")
 
 
-def signature(function, *, typed):
+def signature(function):
     def annotation(text):
-        if not typed or not isinstance(text, str):
+        if not isinstance(text, str):
             return inspect.Parameter.empty
         return _Text(text)
 
@@ -74,29 +69,18 @@ def members(kind):
     return sorted(found.items())
 
 
-def attributes(kind):
-    """Those that are declared, or listed under "Attributes:" in a docstring."""
-    names = set()
-    for base in kind.__mro__:
-        if base.__module__.startswith("rdmapy"):
-            names.update(inspect.get_annotations(base))
-            listed = (inspect.cleandoc(base.__doc__ or "")).partition("Attributes:\n")[2]
-            names.update(re.findall(r"^    (\w+):", listed.partition("\n\n")[0], re.MULTILINE))
-    return sorted(name for name in names if not name.startswith("_"))
-
-
-def heading(name, thing, *, typed):
+def heading(name, thing):
     if isinstance(thing, property):
         returns = thing.fget.__annotations__.get("return")
-        return f"{name}: {returns}" if typed and returns else name
+        return f"{name}: {returns}" if returns else name
     thing = getattr(thing, "__func__", thing)
     if inspect.isfunction(inspect.unwrap(thing)):
         prefix = "async " if inspect.iscoroutinefunction(thing) else ""
-        return f"{prefix}{name}{signature(thing, typed=typed)}"
+        return f"{prefix}{name}{signature(thing)}"
     if isinstance(thing, type) and (
         dataclasses.is_dataclass(thing) or thing.__name__ in CONSTRUCTED
     ):
-        return f"{name}{signature(thing, typed=typed)}"
+        return f"{name}{signature(thing)}"
     return name if callable(thing) else f"{name} = {thing!r}"
 
 
@@ -115,36 +99,6 @@ def public_bases(kind):
     ]
 
 
-def command_lines(command, path):
-    for parameter in command.params:
-        words = parameter.opts if isinstance(parameter, click.Option) else [parameter.name.upper()]
-        yield from (f"{path} {word}" for word in (*words, *parameter.secondary_opts))
-    if isinstance(command, click.Group):
-        context = click.Context(command)
-        for name in command.list_commands(context):
-            yield from command_lines(command.get_command(context, name), f"{path} {name}")
-
-
-def pinned_lines():
-    for module, things in exported():
-        for short, thing in things:
-            name = f"{module.__name__}.{short}"
-            yield heading(name, thing, typed=False)
-            if not isinstance(thing, type):
-                continue
-            yield from (f"{name} is a {base}" for base in public_bases(thing))
-            if issubclass(thing, enum.Enum):
-                yield from (f"{name}.{k} = {v.value!r}" for k, v in thing.__members__.items())
-            elif not dataclasses.is_dataclass(thing):
-                yield from (f"{name}.{attribute}" for attribute in attributes(thing))
-            yield from (heading(f"{name}.{k}", v, typed=False) for k, v in members(thing))
-    yield from command_lines(main, "$ rdmapy")
-
-
-def pinned():
-    return "".join(f"{line}\n" for line in dict.fromkeys(pinned_lines()))
-
-
 def prose(thing):
     """A docstring as Markdown."""
     text = inspect.cleandoc(getattr(thing, "__func__", thing).__doc__ or "")
@@ -157,7 +111,7 @@ def reference_parts():
     for module, things in exported():
         yield f"## {module.__name__}\n\n{prose(module)}"
         for name, thing in things:
-            title = heading(name, thing, typed=True)
+            title = heading(name, thing)
             yield f"### {name}" + (f"\n\n`{title}`" if title != name else "")
             if not callable(thing):
                 continue
@@ -172,7 +126,7 @@ def reference_parts():
                 yield "Also: " + ", ".join(f"`{base}`" for base in bases) + "."
             for key, member in members(thing):
                 if key not in SPECIAL:
-                    yield f"**`{heading(key, member, typed=True)}`**\n{prose(member)}".strip()
+                    yield f"**`{heading(key, member)}`**\n{prose(member)}".strip()
 
 
 def reference():
@@ -180,5 +134,4 @@ def reference():
 
 
 if __name__ == "__main__":
-    PINNED.write_text(pinned())
     REFERENCE.write_text(reference())
