@@ -16,7 +16,7 @@ WORKDIR /src
 COPY . .
 # The lab's kernel goes in the image, so that the tests need no network.
 RUN PIP_NO_CACHE_DIR=1 bash -euc 'source tools/setup.sh; set_up test' \
-    && .venv/bin/python -c 'from rdmapy.lab._kernel import get_kernel; get_kernel(None, print)' \
+    && .venv/bin/python -c 'from rdmapy.lab.kernel import get_kernel; get_kernel(None, print)' \
     && rm -rf /var/lib/apt/lists/*
 ENTRYPOINT ["tools/test"]
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from rdmapy._reject_reason import RejectReason
+    from rdmapy._base.reject_reason import RejectReason
     from rdmapy.buffers.cache import BufferCache
     from rdmapy.buffers.fast import FastRegPool, FastRegStats
     from rdmapy.buffers.lender import CacheStats
@@ -152,7 +152,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "_reject_reason": ("RejectReason",),
+    "_base.reject_reason": ("RejectReason",),
     "buffers.cache": ("BufferCache",),
     "buffers.fast": ("FastRegPool", "FastRegStats"),
     "buffers.lender": ("CacheStats",),

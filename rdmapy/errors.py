@@ -6,7 +6,7 @@ import errno as _errno
 import os
 from typing import TYPE_CHECKING, Any
 
-from rdmapy._reject_reason import RejectReason
+from rdmapy._base.reject_reason import RejectReason
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdmapy._layout import (
+from rdmapy._base.enums import OpenIntEnum
+from rdmapy._base.records import (
     Record,
     converted,
     enumerated,
@@ -17,7 +18,6 @@ from rdmapy._layout import (
     text,
     uint,
 )
-from rdmapy._open_enum import OpenIntEnum
 from rdmapy.errors import FormatError
 
 

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
-from rdmapy._host import explain_locked_memory, explain_missing_extension
+from rdmapy._base.host import explain_locked_memory, explain_missing_extension
 from rdmapy.errors import RdmaUnavailable, VerbsError
 
 Pointer: TypeAlias = Any

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from rdmapy.aio._connections import Connection, ConnectRequest, Listener, connect, listen
-from rdmapy.aio._verbs import get_event, wait
+from rdmapy.aio.connections import Connection, ConnectRequest, Listener, connect, listen
+from rdmapy.aio.verbs import get_event, wait
 
 __all__ = ["ConnectRequest", "Connection", "Listener", "connect", "get_event", "listen", "wait"]
 

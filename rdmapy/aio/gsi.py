@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from rdmapy import gsi
-from rdmapy._waiting import deadline_after
-from rdmapy.aio._driver import drive
-from rdmapy.aio._face import Face
+from rdmapy._base.waiting import deadline_after
+from rdmapy.aio.driver import drive
+from rdmapy.aio.face import Face
 from rdmapy.errors import RdmaError
-from rdmapy.gsi._addresses import Address
-from rdmapy.gsi._port import (
+from rdmapy.gsi.addresses import Address
+from rdmapy.gsi.port import (
     DEFAULT_RECV_DEPTH,
     DEFAULT_RETRIES,
     DEFAULT_SEND_DEPTH,
     DEFAULT_TIMEOUT,
 )
-from rdmapy.gsi._records import GSI_QKEY, GSI_QP
+from rdmapy.gsi.records import GSI_QKEY, GSI_QP
 from rdmapy.mad import Mad
 from rdmapy.verbs.device import Device
 

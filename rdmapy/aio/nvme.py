@@ -5,9 +5,9 @@ Records, constants and errors are those of `rdmapy.nvme`.
 
 from __future__ import annotations
 
-from rdmapy.aio._driver import drive
-from rdmapy.aio._face import Face
-from rdmapy.aio._nvme_members import (
+from rdmapy.aio.driver import drive
+from rdmapy.aio.face import Face
+from rdmapy.aio.nvme_members import (
     awaited,
     awaited_as,
     awaited_function,

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import integer
-from rdmapy._waiting import deadline_after, run
+from rdmapy._base.checks import integer
+from rdmapy._base.waiting import deadline_after, run
 from rdmapy.bench import protocol
 from rdmapy.cm.connector import dial
 from rdmapy.cm.session import QueueSizes

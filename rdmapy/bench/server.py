@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from rdmapy._waiting import run
+from rdmapy._base.waiting import run
 from rdmapy.bench import protocol
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.errors import PoolExhausted, ProtocolError, RegistrationError

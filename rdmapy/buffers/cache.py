@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 
-from rdmapy._checks import integer
+from rdmapy._base.checks import integer
 from rdmapy.buffers.lender import Cache
 from rdmapy.errors import RegistrationError
 from rdmapy.verbs.buffer import Buffer

@@ -6,8 +6,8 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from rdmapy._checks import BytesLike, instance, integer
-from rdmapy._waiting import Exchange, deadline_after, run
+from rdmapy._base.checks import BytesLike, instance, integer
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy.buffers.mapping import FastRegMapping, Grant, Slots
 from rdmapy.buffers.placement import Placer, Segment
 from rdmapy.errors import PoolExhausted

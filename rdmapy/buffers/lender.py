@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from rdmapy._checks import instance
+from rdmapy._base.checks import instance
 from rdmapy.verbs import registration
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rdmapy._checks import instance
-from rdmapy._waiting import Signal
+from rdmapy._base.checks import instance
+from rdmapy._base.waiting import Signal
 from rdmapy.buffers.placement import Placement
 from rdmapy.errors import ProtocolError
 from rdmapy.verbs.buffer import Buffer

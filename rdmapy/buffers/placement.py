@@ -6,7 +6,7 @@ import errno
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from rdmapy._checks import BytesLike, byte_view
+from rdmapy._base.checks import BytesLike, byte_view
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.registration_cache import RegistrationCache
 from rdmapy.buffers.twins import TwinCache

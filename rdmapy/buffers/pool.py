@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import time
 
-from rdmapy._checks import integer
-from rdmapy._waiting import Exchange, deadline_after, run
+from rdmapy._base.checks import integer
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy.buffers.lender import Lender
 from rdmapy.errors import PoolExhausted
 from rdmapy.verbs.buffer import Buffer

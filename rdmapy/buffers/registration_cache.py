@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from rdmapy._checks import BytesLike, byte_view, integer
+from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy.buffers.lender import Cache
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain

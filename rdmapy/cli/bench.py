@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rdmapy._text import format_address
-from rdmapy.cli._measuring import Seconds, refuse_together, serve_until_stopped, until_stopped
+from rdmapy._base.text import format_address
+from rdmapy.cli.measuring import Seconds, refuse_together, serve_until_stopped, until_stopped
 from rdmapy.cli.output import fail, json_option, print_json
 from rdmapy.errors import RdmaError
 

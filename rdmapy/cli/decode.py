@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from rdmapy._reject_reason import RejectReason
-from rdmapy._text import escape
+from rdmapy._base.reject_reason import RejectReason
+from rdmapy._base.text import escape
 from rdmapy.cli.output import fail, json_option, print_json
 from rdmapy.errors import FormatError
 
 if TYPE_CHECKING:
     from rdmapy.mad import Rej, Req
-    from rdmapy.mad._capture import Capture
+    from rdmapy.mad.capture import Capture
     from rdmapy.nvme.wire.cm import CMStatus
 
 _PROGRESS_INTERVAL = 0.1
@@ -43,8 +43,8 @@ def command(file: str, verbose: bool, as_json: bool) -> None:
       tcpdump -i eth0 -w roce.pcap udp port 4791
       rdmapy decode roce.pcap
     """
-    from rdmapy.mad._capture import Capture
-    from rdmapy.mad._report import describe, format_lines
+    from rdmapy.mad.capture import Capture
+    from rdmapy.mad.report import describe, format_lines
 
     capture = Capture()
     error = _read(capture, file)

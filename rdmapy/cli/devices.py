@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rdmapy._text import escape
+from rdmapy._base.text import escape
 from rdmapy.cli.output import describe_error, fail, json_option, print_json
 from rdmapy.errors import RdmaUnavailable
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rdmapy._text import escape
+from rdmapy._base.text import escape
 from rdmapy.cli.output import CANNOT_RUN, FAILED, json_option, print_json, reporting_errors
 
 if TYPE_CHECKING:

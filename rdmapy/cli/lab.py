@@ -92,8 +92,8 @@ def run(
 def run_and_exit(program: Sequence[str], *, as_json: bool = False, **options: Any) -> NoReturn:
     """Run `program` in the lab and exit as it did."""
     from rdmapy import lab
-    from rdmapy._text import escape
-    from rdmapy.lab._run import ProgramNotFound
+    from rdmapy._base.text import escape
+    from rdmapy.lab.launch import ProgramNotFound
 
     with reporting_errors(as_json=as_json):
         try:

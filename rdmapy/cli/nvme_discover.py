@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from rdmapy._text import escape
-from rdmapy.cli._nvme_options import plain, target_options
+from rdmapy._base.text import escape
+from rdmapy.cli.nvme_options import plain, target_options
 from rdmapy.cli.output import print_json, reporting_errors
 
 _KINDS = {1: "referral", 2: "subsystem", 3: "discovery"}

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rdmapy._text import escape
-from rdmapy.cli._nvme_options import plain, subsystem_option, target_options
+from rdmapy._base.text import escape
+from rdmapy.cli.nvme_options import plain, subsystem_option, target_options
 from rdmapy.cli.output import print_json, reporting_errors
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rdmapy.cli._nvme_options import plain, subsystem_option, target_options
+from rdmapy.cli.nvme_options import plain, subsystem_option, target_options
 from rdmapy.cli.nvme_serve import _parse_size
 from rdmapy.cli.output import fail, print_json, reporting_errors
 

@@ -83,7 +83,7 @@ def command(hosts: tuple[str, ...], reject: int | None, as_json: bool, **options
     """
     if options["size"] is not None and options["file"] is not None:
         raise click.UsageError("give either --size or --file; a file is served whole")
-    from rdmapy._text import format_address
+    from rdmapy._base.text import format_address
     from rdmapy.nvme.target.target import Target
 
     with reporting_errors(as_json=as_json):

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from rdmapy._text import escape
+from rdmapy._base.text import escape
 from rdmapy.errors import RdmaError, RdmaUnavailable
 
 FAILED = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rdmapy.cli._measuring import Seconds, refuse_together
+from rdmapy.cli.measuring import Seconds, refuse_together
 from rdmapy.cli.output import json_option
 
 _UNUSED = {
@@ -101,6 +101,6 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     refuse_together(ctx, _UNUSED)
     if not options["gsi"] and (options["pkey"] or options["all_pkeys"]):
         raise click.UsageError(f"{'--pkey' if options['pkey'] else '--all-pkeys'} needs --gsi")
-    from rdmapy.cli._ping_modes import Options, run
+    from rdmapy.cli.ping_modes import Options, run
 
     run(Options(**options))

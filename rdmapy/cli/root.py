@@ -38,7 +38,7 @@ def _run_in_lab(arguments: list[str]) -> None:
     """Exits, unless this is the guest already."""
     from rdmapy.cli.lab import run_and_exit
     from rdmapy.lab import inside
-    from rdmapy.lab._run import python_command
+    from rdmapy.lab.launch import python_command
 
     if not inside():
         main_call = "from rdmapy.cli import main; main(prog_name='rdmapy')"

@@ -8,8 +8,8 @@ import os
 import socket
 from collections.abc import Iterator
 
-from rdmapy import _sysfs
-from rdmapy._host import (
+from rdmapy._base import sysfs
+from rdmapy._base.host import (
     Diagnosis,
     diagnose_no_address,
     diagnose_port,
@@ -18,9 +18,9 @@ from rdmapy._host import (
     explain_no_device,
     sentences,
 )
+from rdmapy._base.sysfs import SysfsPort
+from rdmapy._base.text import format_address
 from rdmapy._native import Pointer, check, error_number, ffi, lib
-from rdmapy._sysfs import SysfsPort
-from rdmapy._text import format_address
 from rdmapy.cm.sockaddr import Address, from_native, interface_addresses, parse
 from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable
 from rdmapy.verbs.context import device_name
@@ -97,7 +97,7 @@ def explain_usable_addresses() -> str:
     if not served:
         listed = "No address of this host, in this network namespace, is on an active RDMA port."
     devices = list_devices()
-    ports = [port for port in _sysfs.ports() if port.device in devices]
+    ports = [port for port in sysfs.ports() if port.device in devices]
     if not ports:
         return listed
     port = min(ports, key=lambda port: port.state != "ACTIVE")
@@ -137,8 +137,8 @@ def _interface_towards(host: str) -> str | None:
 
 
 def _ports_under(interface: str) -> list[SysfsPort]:
-    interfaces = _sysfs.with_lower_interfaces(interface)
-    return [port for port in _sysfs.ports() if port.local_interface in interfaces]
+    interfaces = sysfs.with_lower_interfaces(interface)
+    return [port for port in sysfs.ports() if port.local_interface in interfaces]
 
 
 def _fault_of(ports: list[SysfsPort]) -> Diagnosis | None:

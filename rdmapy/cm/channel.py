@@ -10,9 +10,9 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from rdmapy import _service
+from rdmapy._base import service
+from rdmapy._base.waiting import Exchange, Signal, deadline_after, run, sleep_on
 from rdmapy._native import check, error_number, ffi, lib
-from rdmapy._waiting import Exchange, Signal, deadline_after, run, sleep_on
 from rdmapy.cm.addresses import create_event_channel
 from rdmapy.cm.events import CMEvent
 from rdmapy.cm.identifier import CMId
@@ -45,7 +45,7 @@ class CMChannel(Resource):
         os.set_blocking(fd, False)
 
         def destroy() -> None:
-            _service.unwatch(fd)
+            service.unwatch(fd)
             lib.rdma_destroy_event_channel(channel)
 
         self._ids: weakref.WeakValueDictionary[int, CMId] = weakref.WeakValueDictionary()
@@ -114,7 +114,7 @@ def served_channel() -> CMChannel:
         if _served is not None and not _served.closed:  # another thread was quicker
             return _served
         _served = channel
-        _service.watch(channel.fileno(), lambda: _dispatch(channel))
+        service.watch(channel.fileno(), lambda: _dispatch(channel))
     return _served
 
 

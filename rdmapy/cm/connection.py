@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rdmapy._checks import BytesLike, byte_view, instance, integer
-from rdmapy._waiting import Exchange, deadline_after, run
+from rdmapy._base.checks import BytesLike, byte_view, instance, integer
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.cm.shared_buffers import SharedBuffers
 from rdmapy.errors import QueueFull, TimedOut

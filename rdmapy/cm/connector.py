@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rdmapy._checks import BytesLike, instance
-from rdmapy._reject_reason import RejectReason
-from rdmapy._waiting import Exchange, deadline_after, pause, run
+from rdmapy._base.checks import BytesLike, instance
+from rdmapy._base.reject_reason import RejectReason
+from rdmapy._base.waiting import Exchange, deadline_after, pause, run
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.mailbox import resolve
 from rdmapy.cm.private_data import check_private_data_early

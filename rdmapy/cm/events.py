@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from rdmapy._open_enum import OpenIntEnum
+from rdmapy._base.enums import OpenIntEnum
 from rdmapy.errors import RdmaError
 from rdmapy.verbs.path import Path
 

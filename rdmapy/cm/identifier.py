@@ -9,10 +9,10 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rdmapy._checks import BytesLike, instance, integer, unsigned
+from rdmapy._base.checks import BytesLike, instance, integer, unsigned
+from rdmapy._base.text import format_address
+from rdmapy._base.waiting import deadline_after, run
 from rdmapy._native import Pointer, error_number, ffi, lib
-from rdmapy._text import format_address
-from rdmapy._waiting import deadline_after, run
 from rdmapy.cm import addresses, sockaddr
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.private_data import check_private_data

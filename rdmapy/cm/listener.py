@@ -8,10 +8,10 @@ import errno
 import math
 import time
 
-from rdmapy._checks import BytesLike, integer
-from rdmapy._reject_reason import RejectReason
-from rdmapy._text import format_address
-from rdmapy._waiting import Exchange, Signal, deadline_after, run
+from rdmapy._base.checks import BytesLike, integer
+from rdmapy._base.reject_reason import RejectReason
+from rdmapy._base.text import format_address
+from rdmapy._base.waiting import Exchange, Signal, deadline_after, run
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.events import CMEvent

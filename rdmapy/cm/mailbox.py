@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from rdmapy._text import format_address
-from rdmapy._waiting import Exchange, Signal, until
+from rdmapy._base.text import format_address
+from rdmapy._base.waiting import Exchange, Signal, until
 from rdmapy.cm.addresses import explain_fault_towards
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.events import CMEvent, CMEventType

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from rdmapy._checks import BytesLike, byte_view
+from rdmapy._base.checks import BytesLike, byte_view
 from rdmapy._native import lib
 from rdmapy.errors import RdmaUnavailable
 from rdmapy.verbs.context import native_devices

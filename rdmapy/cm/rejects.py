@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
-from rdmapy._reject_reason import RejectReason as Reason
-from rdmapy._text import format_address, format_private_data
+from rdmapy._base.reject_reason import RejectReason as Reason
+from rdmapy._base.text import format_address, format_private_data
 from rdmapy.cm.addresses import resolve_error
 from rdmapy.cm.events import CMEventType
 from rdmapy.errors import (

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from rdmapy._checks import BytesLike, instance
+from rdmapy._base.checks import BytesLike, instance
+from rdmapy._base.text import format_address
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy._native import lib
-from rdmapy._text import format_address
-from rdmapy._waiting import Exchange, deadline_after, run
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.events import CMEvent
 from rdmapy.cm.mailbox import Mailbox

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rdmapy._checks import instance
+from rdmapy._base.checks import instance
+from rdmapy._base.text import format_address
+from rdmapy._base.waiting import Exchange, run
 from rdmapy._native import lib
-from rdmapy._text import format_address
-from rdmapy._waiting import Exchange, run
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.mailbox import Mailbox
 from rdmapy.cm.rejects import SILENCE

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rdmapy._checks import instance, unsigned
+from rdmapy._base.checks import instance, unsigned
+from rdmapy._base.waiting import Exchange, Signal, until
 from rdmapy._native import Pointer, check, ffi, lib
-from rdmapy._waiting import Exchange, Signal, until
 from rdmapy.errors import AddressError, TimedOut
 
 _FAMILY = struct.Struct("=H")

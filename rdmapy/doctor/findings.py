@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 
-from rdmapy._host import Diagnosis
+from rdmapy._base.host import Diagnosis
 from rdmapy.errors import RdmaError, RdmaUnavailable
 
 _LAST_RESORT = "See what `dmesg` says."

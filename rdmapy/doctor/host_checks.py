@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rdmapy._host import diagnose_no_address, diagnose_port
-from rdmapy._sysfs import SysfsPort
-from rdmapy._waiting import deadline_after, run
+from rdmapy._base.host import diagnose_no_address, diagnose_port
+from rdmapy._base.sysfs import SysfsPort
+from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm.addresses import (
     check_usable,
     explain_unserved,

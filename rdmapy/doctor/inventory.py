@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from rdmapy import _sysfs
-from rdmapy._host import diagnose_unlisted, explain_no_device
+from rdmapy._base import sysfs
+from rdmapy._base.host import diagnose_unlisted, explain_no_device
 from rdmapy.errors import RdmaError, RdmaUnavailable
 from rdmapy.verbs.device import list_devices, open_device
 from rdmapy.verbs.port import Port
@@ -27,7 +27,7 @@ def take_inventory() -> list[DeviceRecord]:
         RdmaUnavailable: rdma-core is missing, or there is no device at all.
     """
     listed = list_devices()
-    names = sorted({*listed, *_sysfs.device_names()})
+    names = sorted({*listed, *sysfs.device_names()})
     if not names:
         raise RdmaUnavailable(explain_no_device())
     return [
@@ -49,7 +49,7 @@ def _query(name: str) -> DeviceRecord:
 
 def _with_interface(device: str, port: Port) -> Port:
     # Verbs give an index, which InfiniBand lacks and which misleads in another network namespace.
-    named = _sysfs.SysfsPort(device, port.number)
+    named = sysfs.SysfsPort(device, port.number)
     gids = tuple(
         dataclasses.replace(gid, interface=named.interface_of_gid(gid.index) or gid.interface)
         for gid in port.gids

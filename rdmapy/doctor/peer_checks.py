@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 
 from rdmapy import gsi, mad
-from rdmapy._reject_reason import RejectReason
-from rdmapy._waiting import deadline_after, run
+from rdmapy._base.reject_reason import RejectReason
+from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm.connector import connect
 from rdmapy.cm.mailbox import resolve_host
 from rdmapy.doctor.findings import Finding, Level, warning_if

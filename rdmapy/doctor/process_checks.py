@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from rdmapy import _sysfs
-from rdmapy._host import diagnose_locked_memory, locked_memory_limit, may_lock_any_amount
+from rdmapy._base import sysfs
+from rdmapy._base.host import diagnose_locked_memory, locked_memory_limit, may_lock_any_amount
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE
 from rdmapy.doctor.findings import Finding, Level
 from rdmapy.doctor.inventory import DeviceRecord
@@ -81,5 +81,5 @@ def _children_lose_registered_pages(name: str) -> bool:
 
 def _mapping_flags(address: int) -> list[str]:
     # The advice sets the page apart from its neighbours, so a mapping starts there.
-    mapping = _sysfs.read("/proc/self/smaps").partition(f"\n{address:08x}-")[2]
+    mapping = sysfs.read("/proc/self/smaps").partition(f"\n{address:08x}-")[2]
     return mapping.partition("VmFlags:")[2].partition("\n")[0].split()

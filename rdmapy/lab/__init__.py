@@ -9,11 +9,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rdmapy.lab._errors import LabError, LabTimeout
-    from rdmapy.lab._guest import inside
-    from rdmapy.lab._link import Link, LinkEnd
-    from rdmapy.lab._run import run
-    from rdmapy.lab._target import KernelNamespace, KernelTarget
+    from rdmapy.lab.errors import LabError, LabTimeout
+    from rdmapy.lab.guest import inside
+    from rdmapy.lab.launch import run
+    from rdmapy.lab.link import Link, LinkEnd
+    from rdmapy.lab.target import KernelNamespace, KernelTarget
 
 __all__ = [
     "KernelNamespace",
@@ -28,14 +28,14 @@ __all__ = [
 
 # Every pytest run imports this package for the plugin, so its parts load at first use.
 _MODULES = {
-    "KernelNamespace": "_target",
-    "KernelTarget": "_target",
-    "LabError": "_errors",
-    "LabTimeout": "_errors",
-    "Link": "_link",
-    "LinkEnd": "_link",
-    "inside": "_guest",
-    "run": "_run",
+    "KernelNamespace": "target",
+    "KernelTarget": "target",
+    "LabError": "errors",
+    "LabTimeout": "errors",
+    "Link": "link",
+    "LinkEnd": "link",
+    "inside": "guest",
+    "run": "launch",
 }
 
 if not TYPE_CHECKING:

@@ -1,9 +1,9 @@
 """Management datagrams and connection manager messages. Nothing here needs a device."""
 
-from rdmapy.mad._addressing import IPHeader, service_id
-from rdmapy.mad._exchange import Exchange, Outcome
-from rdmapy.mad._header import Mad
-from rdmapy.mad._messages import (
+from rdmapy.mad.addressing import IPHeader, service_id
+from rdmapy.mad.exchange import Exchange, Outcome
+from rdmapy.mad.header import Mad
+from rdmapy.mad.messages import (
     CMMessage,
     CMPath,
     Drep,
@@ -17,10 +17,10 @@ from rdmapy.mad._messages import (
     SidrReq,
     SidrStatus,
 )
-from rdmapy.mad._reject import Rej
-from rdmapy.mad._reject_info import RejectInfo
-from rdmapy.mad._states import CMState
-from rdmapy.mad._tracker import Tracker
+from rdmapy.mad.reject import Rej
+from rdmapy.mad.reject_info import RejectInfo
+from rdmapy.mad.states import CMState
+from rdmapy.mad.tracker import Tracker
 
 __all__ = [
     "CMMessage",

@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from rdmapy.nvme.host.controller import Controller, connect
     from rdmapy.nvme.host.discovery import discover
     from rdmapy.nvme.host.errors import CommandError, ConnectRejected, VerificationError
-    from rdmapy.nvme.host.load.result import Latency, LoadResult
     from rdmapy.nvme.host.namespace import Namespace
     from rdmapy.nvme.host.queue import Queue, open_queue
     from rdmapy.nvme.host.request import Request
+    from rdmapy.nvme.load.result import Latency, LoadResult
+    from rdmapy.nvme.load.stamp import BadBlock, BlockFault
     from rdmapy.nvme.target.catalog import TargetNamespace
     from rdmapy.nvme.target.match import CommandMatch
     from rdmapy.nvme.target.records import SeenCommand, SeenRequest
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, Feature, IOOpcode, LogPage
     from rdmapy.nvme.wire.properties import Property, Version
     from rdmapy.nvme.wire.sgl import InCapsuleSGL, KeyedSGL
-    from rdmapy.nvme.wire.stamp import BadBlock, BlockFault
     from rdmapy.nvme.wire.status import Status
 
 __all__ = [
@@ -91,8 +91,8 @@ _MODULES = {
     "AddressFamily": "wire.discovery",
     "AdminOpcode": "wire.opcodes",
     "AsyncEvent": "wire.admin",
-    "BadBlock": "wire.stamp",
-    "BlockFault": "wire.stamp",
+    "BadBlock": "load.stamp",
+    "BlockFault": "load.stamp",
     "CMReply": "wire.cm",
     "CMRequest": "wire.cm",
     "CMStatus": "wire.cm",
@@ -114,8 +114,8 @@ _MODULES = {
     "InCapsuleSGL": "wire.sgl",
     "KeyedSGL": "wire.sgl",
     "LBAFormat": "wire.identify",
-    "Latency": "host.load.result",
-    "LoadResult": "host.load.result",
+    "Latency": "load.result",
+    "LoadResult": "load.result",
     "LogPage": "wire.opcodes",
     "Namespace": "host.namespace",
     "NamespaceDescriptors": "wire.namespaces",

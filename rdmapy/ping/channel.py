@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
-from rdmapy._waiting import Exchange
+from rdmapy._base.waiting import Exchange
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.errors import ProtocolError, TimedOut
 from rdmapy.ping.protocol import MESSAGE_SIZE

@@ -6,8 +6,8 @@ import contextlib
 import time
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import integer
-from rdmapy._waiting import Exchange, deadline_after, run
+from rdmapy._base.checks import integer
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy.cm.connector import dial
 from rdmapy.errors import Disconnected, ProtocolError, RdmaError, TimedOut
 from rdmapy.ping import mtu, protocol

@@ -9,12 +9,12 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from rdmapy._waiting import deadline_after, run
+from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm import sockaddr
 from rdmapy.cm.mailbox import resolve_host
 from rdmapy.errors import RdmaUnavailable, VerbsError
 from rdmapy.gsi import GsiPort
-from rdmapy.gsi._records import GSI_QP
+from rdmapy.gsi.records import GSI_QP
 from rdmapy.mad import Mad
 from rdmapy.verbs.device import Device, list_devices, open_device
 from rdmapy.verbs.enums import LinkLayer, PortState

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from rdmapy._reject_reason import RejectReason
+from rdmapy._base.reject_reason import RejectReason
 from rdmapy.errors import ConnectionRejected, RdmaError
 from rdmapy.ping.protocol import MTUS
 

@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import time
 
-from rdmapy._waiting import Exchange, run
+from rdmapy._base.waiting import Exchange, run
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.errors import ProtocolError
 from rdmapy.ping import protocol

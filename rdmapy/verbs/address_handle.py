@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import instance, unsigned
+from rdmapy._base.checks import instance, unsigned
 from rdmapy._native import address_of, error_number, lib
 from rdmapy.errors import AddressError
 from rdmapy.verbs.handle import Handle, Resource

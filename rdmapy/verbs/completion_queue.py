@@ -6,9 +6,9 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import integer
+from rdmapy._base.checks import integer
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy._native import created, ffi, lib
-from rdmapy._waiting import Exchange, deadline_after, run
 from rdmapy.errors import TimedOut
 from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent

@@ -16,8 +16,8 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 
-from rdmapy import _service
-from rdmapy._host import explain_open_failure, explain_unknown_device
+from rdmapy._base import service
+from rdmapy._base.host import explain_open_failure, explain_unknown_device
 from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.errors import ClosedError, RdmaUnavailable
 from rdmapy.verbs.enums import DeviceEventType
@@ -78,7 +78,7 @@ class Context:
         fd = context.async_fd
 
         def close() -> int:
-            _service.unwatch(fd)
+            service.unwatch(fd)
             result: int = lib.ibv_close_device(context)
             return result
 
@@ -101,7 +101,7 @@ class Context:
             self.firmware: str = ffi.string(attributes.fw_ver).decode(errors="replace")
             self.is_iwarp: bool = device.transport_type == lib.IBV_TRANSPORT_IWARP
             os.set_blocking(fd, False)
-            _service.watch(fd, functools.partial(_read_events, weakref.ref(self)))
+            service.watch(fd, functools.partial(_read_events, weakref.ref(self)))
         except BaseException:
             self.handle.close()
             raise
@@ -128,7 +128,7 @@ class Context:
                     DeviceEvent(kind, copy.port or None, copy.qp_number or None), copy.token
                 )
             if code not in (errno.EAGAIN, errno.EINTR):
-                _service.unwatch(context.async_fd)  # the device is gone, and it stays readable
+                service.unwatch(context.async_fd)  # the device is gone, and it stays readable
                 self._deliver(DeviceEvent(DeviceEventType.DEVICE_FATAL), 0)
 
     def _deliver(self, event: DeviceEvent, token: int) -> None:

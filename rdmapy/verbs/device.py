@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rdmapy._checks import instance, integer
-from rdmapy._host import explain_no_active_port, explain_no_device
-from rdmapy._waiting import Exchange, deadline_after, run, until
+from rdmapy._base.checks import instance, integer
+from rdmapy._base.host import explain_no_active_port, explain_no_device
+from rdmapy._base.waiting import Exchange, deadline_after, run, until
 from rdmapy.errors import RdmaUnavailable, TimedOut
 from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.context import DeviceLimits, join_context, native_devices

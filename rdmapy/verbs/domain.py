@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import BytesLike
+from rdmapy._base.checks import BytesLike
 from rdmapy._native import created, lib
 from rdmapy.verbs import registration
 from rdmapy.verbs.address_handle import AddressHandle

@@ -6,7 +6,7 @@ import dataclasses
 import struct
 from ipaddress import IPv6Address
 
-from rdmapy._checks import BytesLike, instance, unsigned
+from rdmapy._base.checks import BytesLike, instance, unsigned
 from rdmapy.errors import FormatError
 from rdmapy.verbs.enums import GidType, QPType
 from rdmapy.verbs.path import Path

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from rdmapy._open_enum import OpenIntEnum
+from rdmapy._base.enums import OpenIntEnum
 
 
 class Access(enum.IntFlag):

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-from rdmapy._waiting import Signal
+from rdmapy._base.waiting import Signal
 from rdmapy.verbs.enums import DeviceEventType
 
 _KEPT = 1024

@@ -23,9 +23,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+from rdmapy._base.waiting import Signal
 from rdmapy._native import Pointer, error_number
 from rdmapy._native.bases import HoldBase
-from rdmapy._waiting import Signal
 from rdmapy.errors import ClosedError
 
 if TYPE_CHECKING:

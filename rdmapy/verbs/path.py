@@ -8,7 +8,7 @@ import ipaddress
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address
 
-from rdmapy._checks import unsigned
+from rdmapy._base.checks import unsigned
 from rdmapy._native import Pointer, ffi, lib
 from rdmapy.errors import AddressError
 from rdmapy.verbs.enums import GidType, LinkLayer

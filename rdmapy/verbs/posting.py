@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import instance
+from rdmapy._base.checks import instance
 from rdmapy.verbs import requests
 from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.batch import Batch

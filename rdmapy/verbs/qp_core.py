@@ -10,7 +10,7 @@ import dataclasses
 import errno
 from typing import TYPE_CHECKING
 
-from rdmapy._host import explain_locked_memory
+from rdmapy._base.host import explain_locked_memory
 from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.errors import ClosedError, VerbsError
 from rdmapy.verbs import requests

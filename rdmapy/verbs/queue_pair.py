@@ -8,7 +8,7 @@ import os
 from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Any
 
-from rdmapy._checks import instance, integer, unsigned
+from rdmapy._base.checks import instance, integer, unsigned
 from rdmapy._native import check, ffi, lib
 from rdmapy.errors import AddressError
 from rdmapy.verbs import transitions

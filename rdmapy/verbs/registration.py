@@ -7,8 +7,8 @@ import functools
 import mmap
 from typing import TYPE_CHECKING, Protocol
 
-from rdmapy._checks import BytesLike, byte_view, integer, unsigned
-from rdmapy._host import explain_locked_memory, locked_memory_limit
+from rdmapy._base.checks import BytesLike, byte_view, integer, unsigned
+from rdmapy._base.host import explain_locked_memory, locked_memory_limit
 from rdmapy._native import Pointer, address_of, error_number, ffi, lib
 from rdmapy.errors import RdmaError, RegistrationError
 from rdmapy.verbs.buffer import Buffer, Region

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import struct
 
-from rdmapy._checks import BytesLike, byte_view, unsigned
+from rdmapy._base.checks import BytesLike, byte_view, unsigned
 from rdmapy.errors import FormatError
 
 _MAGIC, _VERSION = b"RB", 1

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from rdmapy._checks import instance, integer, unsigned
+from rdmapy._base.checks import instance, integer, unsigned
 from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Opcode, SendFlags

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import instance, integer
+from rdmapy._base.checks import instance, integer
 from rdmapy._native import check, created, ffi, lib
 from rdmapy.errors import VerbsError
 from rdmapy.verbs.completion_queue import CompletionQueue

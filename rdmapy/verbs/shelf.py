@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rdmapy._base.waiting import Signal
 from rdmapy._native.bases import Entry, ShelfBase
-from rdmapy._waiting import Signal
 from rdmapy.verbs.buffer import Buffer, Region, pack_native
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from rdmapy._base.waiting import Signal
 from rdmapy._native import Pointer, ffi, lib
 from rdmapy._native.bases import TrackerBase
-from rdmapy._waiting import Signal
 from rdmapy.verbs.handle import Handle, handles_in
 
 if TYPE_CHECKING:

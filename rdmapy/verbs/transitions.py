@@ -7,7 +7,7 @@ import errno
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from rdmapy._checks import instance, unsigned
+from rdmapy._base.checks import instance, unsigned
 from rdmapy._native import Pointer, ffi, lib
 from rdmapy.errors import TransitionError
 from rdmapy.verbs.endpoint import MTUS

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import instance, unsigned
+from rdmapy._base.checks import instance, unsigned
 from rdmapy._native import address_of, check, created, ffi, lib
 from rdmapy.errors import VerbsError
 from rdmapy.verbs.buffer import Buffer

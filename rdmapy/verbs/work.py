@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy._native import lib
 from rdmapy._native.bases import WorkBase
-from rdmapy._waiting import Exchange, deadline_after, run
 from rdmapy.errors import TimedOut
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import CompletionStatus, Opcode

@@ -40,7 +40,7 @@ def test_help_loads_none_of_the_library():
     """
     loaded = set(run_python(code, check=True).stderr.split())
     assert "rdmapy.cli.lab" in loaded
-    assert not loaded & {"rdmapy._native._cffi", "rdmapy.lab._run", "asyncio", "dpkt"}
+    assert not loaded & {"rdmapy._native._cffi", "rdmapy.lab.launch", "asyncio", "dpkt"}
 
 
 def test_unknown_command_is_bad_usage():

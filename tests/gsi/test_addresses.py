@@ -6,8 +6,8 @@ from ipaddress import IPv4Address, IPv6Address
 import pytest
 
 from rdmapy import Gid, GidType, LinkLayer, Path, Port, PortState, RouteError
-from rdmapy.gsi import _path_query
-from rdmapy.gsi._addresses import direct_path
+from rdmapy.gsi import path_query
+from rdmapy.gsi.addresses import direct_path
 from tests.mad.packets import cm_frames, pcap, run, with_mad
 
 OURS, THEIRS = IPv6Address("fec0::2:c903:1:1"), IPv6Address("fec0::2:c903:1:2")
@@ -46,7 +46,7 @@ def as_tshark_reads(mad, *fields):
 def test_tshark_reads_the_query_as_one_for_a_reversible_path():
     fields = [f"pathrecord.{name}" for name in ("sgid", "dgid", "reversible", "numbpath")]
     *gids, reversible, count, mask = as_tshark_reads(
-        _path_query.query(OURS, THEIRS), *fields, "sa.componentmask"
+        path_query.query(OURS, THEIRS), *fields, "sa.componentmask"
     )
     assert list(map(IPv6Address, gids)) == [OURS, THEIRS]
     assert [int(number, 0) for number in (reversible, count, mask)] == [1, 1, 0x180C]
@@ -54,21 +54,21 @@ def test_tshark_reads_the_query_as_one_for_a_reversible_path():
 
 def test_a_path_record_is_read_as_tshark_reads_it():
     response = dataclasses.replace(
-        _path_query.query(OURS, THEIRS), method=0x81, data=bytes(32) + bytes(range(101, 165))
+        path_query.query(OURS, THEIRS), method=0x81, data=bytes(32) + bytes(range(101, 165))
     )
     fields = [f"pathrecord.{name}" for name in ("dlid", "sl", "hoplimit", "tclass", "flowlabel")]
-    path = _path_query.path_in(response, THEIRS)
+    path = path_query.path_in(response, THEIRS)
     assert [int(number, 0) for number in as_tshark_reads(response, *fields)] == [
         path.lid, path.service_level, path.hop_limit, path.traffic_class, path.flow_label,
     ]  # fmt: skip
 
 
 def test_a_gid_with_no_path_is_an_error():
-    response = dataclasses.replace(_path_query.query(OURS, THEIRS), method=0x81, status=0x0300)
+    response = dataclasses.replace(path_query.query(OURS, THEIRS), method=0x81, status=0x0300)
     with pytest.raises(RouteError, match=f"no path to GID {THEIRS} .status 0x0300"):
-        _path_query.path_in(response, THEIRS)
+        path_query.path_in(response, THEIRS)
 
 
 def test_a_port_with_no_subnet_manager_says_so():
     with pytest.raises(RouteError, match="knows no subnet manager"):
-        _path_query.administrator("absent0", 1)
+        path_query.administrator("absent0", 1)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rdmapy import CompletionStatus, QueueFull
 from rdmapy.gsi import Partition
-from rdmapy.gsi._ring import Entry, SendRing
+from rdmapy.gsi.ring import Entry, SendRing
 
 STATUSES = [CompletionStatus.SUCCESS, CompletionStatus.FLUSHED, CompletionStatus.LOCAL_LENGTH_ERROR]
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rdmapy import Path
 from rdmapy.gsi import Message
-from rdmapy.gsi._sorter import Sorter
+from rdmapy.gsi.sorter import Sorter
 from tests.support.gsi import GET, numbered, response_to
 
 

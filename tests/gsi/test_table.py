@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdmapy.gsi._table import preferred_indexes, unknown_pkey, valid_entries
+from rdmapy.gsi.table import preferred_indexes, unknown_pkey, valid_entries
 
 
 def test_both_kinds_of_empty_entry_are_skipped():

@@ -14,7 +14,13 @@ def test_an_unused_plugin_loads_none_of_the_library(tmp_path):
     source = "import sys\ndef test_modules(): print('', *sys.modules)"
     loaded = set(run_pytest(tmp_path, source, "-s").stdout.split())
     assert "rdmapy.lab.plugin" in loaded
-    assert not loaded & {"rdmapy._native._cffi", "rdmapy.lab._run", "rdmapy.nvme", "cffi", "click"}
+    assert not loaded & {
+        "rdmapy._native._cffi",
+        "rdmapy.lab.launch",
+        "rdmapy.nvme",
+        "cffi",
+        "click",
+    }
 
 
 @pytest.mark.parametrize("fixture", ["rdma_device", "rdma_link"])

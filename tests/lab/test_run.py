@@ -10,8 +10,8 @@ import pytest
 
 from rdmapy import lab
 from rdmapy.errors import RdmaUnavailable
-from rdmapy.lab._apt import newest_package
-from rdmapy.lab._relay import Output
+from rdmapy.lab.apt import newest_package
+from rdmapy.lab.relay import Output
 from tests.support.processes import RDMAPY, background, run, run_cli, wait_until
 
 EVERY_BYTE = bytes(range(256)) * 4096

@@ -5,7 +5,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-from rdmapy.mad._capture import Capture
+from rdmapy.mad.capture import Capture
 
 CAPTURES = Path(__file__).parent / "captures"
 REJECTS = CAPTURES / "rejects.pcap"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdmapy.errors import FormatError
-from rdmapy.mad._capture import Capture
+from rdmapy.mad.capture import Capture
 from tests.mad.packets import (
     CAPTURES,
     ERF,

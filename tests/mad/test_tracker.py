@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from rdmapy import mad
 from rdmapy.mad import CMState, Outcome, Rej
-from rdmapy.mad._report import describe, format_lines
-from rdmapy.mad._tracker import MAX_SIGHTINGS
+from rdmapy.mad.report import describe, format_lines
+from rdmapy.mad.tracker import MAX_SIGHTINGS
 
 CLIENT_ID, SERVER_ID = 11, 22
 CLIENT_GUID, SERVER_GUID = 0xC1, 0x5E

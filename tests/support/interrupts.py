@@ -1,4 +1,4 @@
-"""Makes a signal arrive at a chosen point of a call, and Python deliver it as it does a real one."""
+"""Makes a signal arrive at a chosen point of a call. Python delivers it as it does a real one."""
 
 import _thread
 import os

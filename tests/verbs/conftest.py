@@ -13,4 +13,4 @@ def rig(rdma_device):
 @pytest.fixture
 def no_periodic_wakeups(monkeypatch):
     """A waiter looks again four times a second, which would hide a wake-up that was lost."""
-    monkeypatch.setattr("rdmapy._waiting._LONGEST_SLEEP", 60)
+    monkeypatch.setattr("rdmapy._base.waiting._LONGEST_SLEEP", 60)

@@ -9,15 +9,15 @@ import math
 import threading
 import uuid
 
-from rdmapy._waiting import Exchange
+from rdmapy._base.waiting import Exchange
 from rdmapy.errors import ProtocolError, RdmaError
 from rdmapy.nvme.host import steps
 from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.keep_alive import KeepAlive
 from rdmapy.nvme.host.queue import Queue, reply_of
-from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.host.rings import deepest_queue
+from rdmapy.nvme.transport.queue_core import QueueCore
+from rdmapy.nvme.transport.rings import deepest_queue
 from rdmapy.nvme.wire import admin, identify
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, CMRequest
 from rdmapy.nvme.wire.connect import (

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 
-from rdmapy._checks import instance, integer
-from rdmapy._text import escape
-from rdmapy._waiting import Exchange, deadline_after
+from rdmapy._base.checks import instance, integer
+from rdmapy._base.text import escape
+from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.errors import ClosedError, Disconnected, TimedOut
 from rdmapy.nvme.host import logs, steps
 from rdmapy.nvme.host.association import Association, Settings
 from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
 from rdmapy.nvme.host.namespace import Namespace
 from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
-from rdmapy.nvme.host.queue_core import Capsule
 from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.transport.queue_core import Capsule
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.admin import AsyncEvent
 from rdmapy.nvme.wire.cm import DEFAULT_PORT

@@ -6,7 +6,7 @@ import ipaddress
 import math
 import time
 
-from rdmapy._waiting import Exchange, deadline_after
+from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.errors import ProtocolError
 from rdmapy.nvme.host.controller import Controller, connect
 from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking, exchange_of

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rdmapy._reject_reason import RejectReason
+from rdmapy._base.reject_reason import RejectReason
 from rdmapy.errors import ConnectionRejected, Disconnected, ProtocolError, RdmaError
+from rdmapy.nvme.load.stamp import BadBlock
 from rdmapy.nvme.wire.cm import CMStatus, reject_status
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.describe import blamed_field, describe_command, describe_status
-from rdmapy.nvme.wire.stamp import BadBlock
 from rdmapy.nvme.wire.status import Status
 
 _REJECT_ADVICE = {

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import time
 
-from rdmapy import _service
+from rdmapy._base import service
 from rdmapy.errors import RdmaError
-from rdmapy.nvme.host.queue_core import Capsule, QueueCore
 from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
 from rdmapy.nvme.wire import admin
 
 # Three in each period, so that one which is late does no harm.
@@ -24,12 +24,12 @@ class KeepAlive:
         self._capsule = Capsule.of(admin.keep_alive())
         self._request: Request | None = None
         self.paused = False
-        self._timer = _service.call_later(period / _PER_PERIOD, self._tick)
+        self._timer = service.call_later(period / _PER_PERIOD, self._tick)
         core.session.on_end.append(self._stop)
 
     def resume(self) -> None:
         self.paused = False
-        _service.call_later(0, self._catch_up)  # the target's timer has been running meanwhile
+        service.call_later(0, self._catch_up)  # the target's timer has been running meanwhile
 
     def _catch_up(self) -> None:
         self._timer.cancel()
@@ -41,7 +41,7 @@ class KeepAlive:
     def _tick(self) -> None:
         if self._core.connected:
             delay = self._period / _PER_PERIOD if self._try_step() else _RETRY_SECONDS
-            self._timer = _service.call_later(delay, self._tick)
+            self._timer = service.call_later(delay, self._tick)
 
     def _try_step(self) -> bool:
         if not self._core.lock.acquire(blocking=False):  # the service thread must not wait

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rdmapy._waiting import Exchange
+from rdmapy._base.waiting import Exchange
 from rdmapy.errors import ProtocolError
 from rdmapy.nvme.host.association import Association
 from rdmapy.nvme.host.errors import CommandError

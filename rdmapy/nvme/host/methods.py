@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from rdmapy._waiting import Exchange, run
+from rdmapy._base.waiting import Exchange, run
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -8,16 +8,16 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import BytesLike, byte_view, integer
-from rdmapy._waiting import Exchange, deadline_after
+from rdmapy._base.checks import BytesLike, byte_view, integer
+from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.errors import ProtocolError
-from rdmapy.nvme.host.load import runs
-from rdmapy.nvme.host.load.result import LoadResult
-from rdmapy.nvme.host.memory import Data
 from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
-from rdmapy.nvme.host.queue_core import Capsule, QueueCore
 from rdmapy.nvme.host.request import Request
 from rdmapy.nvme.host.transfer import transfer
+from rdmapy.nvme.load import runs
+from rdmapy.nvme.load.result import LoadResult
+from rdmapy.nvme.transport.memory import Data
+from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
 from rdmapy.nvme.wire import admin, nvm
 from rdmapy.nvme.wire.command import USES_SGL
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, NamespaceInfo, format_in_use

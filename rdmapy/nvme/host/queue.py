@@ -6,14 +6,14 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
-from rdmapy._checks import BytesLike, byte_view, instance, integer
-from rdmapy._waiting import Exchange, deadline_after
+from rdmapy._base.checks import BytesLike, byte_view, instance, integer
+from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.nvme.host import steps
 from rdmapy.nvme.host.errors import queue_name
-from rdmapy.nvme.host.memory import Data
 from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
-from rdmapy.nvme.host.queue_core import Capsule, QueueCore
 from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.transport.memory import Data
+from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
 from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReply, CMRequest
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.connect import (

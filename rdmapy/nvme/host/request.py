@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from rdmapy._waiting import Exchange, deadline_after
+from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.errors import RdmaError
 from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
@@ -15,8 +15,8 @@ from rdmapy.nvme.wire.describe import describe_command, describe_status
 from rdmapy.nvme.wire.status import Status
 
 if TYPE_CHECKING:
-    from rdmapy.nvme.host.memory import Loan
-    from rdmapy.nvme.host.queue_core import QueueCore
+    from rdmapy.nvme.transport.memory import Loan
+    from rdmapy.nvme.transport.queue_core import QueueCore
 
 
 class Entry:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from rdmapy._waiting import Exchange, pause
+from rdmapy._base.waiting import Exchange, pause
 from rdmapy.cm.connector import dial
 from rdmapy.errors import ProtocolError, TimedOut
 from rdmapy.nvme.host.errors import ConnectRejected
-from rdmapy.nvme.host.memory import Data
-from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.host.rings import queue_sizes
+from rdmapy.nvme.transport.memory import Data
+from rdmapy.nvme.transport.queue_core import QueueCore
+from rdmapy.nvme.transport.rings import queue_sizes
 from rdmapy.nvme.wire import properties
 from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData
 from rdmapy.nvme.wire.properties import Capabilities, Configuration, ControllerStatus, Property

@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from rdmapy._waiting import Exchange
+from rdmapy._base.waiting import Exchange
 from rdmapy.errors import RegistrationError
 from rdmapy.nvme.host.errors import CommandError
-from rdmapy.nvme.host.queue_core import Capsule, QueueCore
 from rdmapy.nvme.host.request import Request
+from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
 
 # Enough to keep a link busy, with little memory locked at a time.
 _AT_ONCE = 4

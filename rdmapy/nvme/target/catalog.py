@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from rdmapy._checks import BytesLike, byte_view, integer
+from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy.errors import ClosedError
 from rdmapy.nvme.target.storage import Storage
 from rdmapy.nvme.wire.discovery import DiscoveryEntry

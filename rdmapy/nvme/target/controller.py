@@ -6,7 +6,7 @@ import collections
 import time
 from typing import TYPE_CHECKING
 
-from rdmapy._service import Timer
+from rdmapy._base.service import Timer
 from rdmapy.nvme.target.catalog import Subsystem
 from rdmapy.nvme.target.plan import DO_NOT_RETRY
 from rdmapy.nvme.wire import admin

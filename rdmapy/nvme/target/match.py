@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rdmapy._checks import BytesLike, byte_view, unsigned
+from rdmapy._base.checks import BytesLike, byte_view, unsigned
 from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import ORIGIN, Entry, SeenCommand, decode
 from rdmapy.nvme.target.rules import Rule, RuleBook, check_counts, check_function

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from rdmapy._checks import integer
-from rdmapy._waiting import Signal, deadline_after, run, until
+from rdmapy._base.checks import integer
+from rdmapy._base.waiting import Signal, deadline_after, run, until
 from rdmapy.errors import ClosedError, TimedOut
 from rdmapy.nvme.target.plan import Plan
 from rdmapy.nvme.target.records import Entry, SeenRequest

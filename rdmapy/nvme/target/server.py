@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rdmapy._service import Timer
+from rdmapy._base.service import Timer
 from rdmapy.cm.listener import Listener
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.errors import RdmaError

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rdmapy._checks import BytesLike, instance, integer, unsigned
-from rdmapy._text import format_address
-from rdmapy._waiting import run, until
+from rdmapy._base.checks import BytesLike, instance, integer, unsigned
+from rdmapy._base.text import format_address
+from rdmapy._base.waiting import run, until
 from rdmapy.cm.listener import listen
 from rdmapy.cm.private_data import check_private_data
 from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Catalog, Limits, Subsystem, TargetNamespace

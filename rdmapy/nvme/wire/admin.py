@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rdmapy._layout import enumerated, uint
+from rdmapy._base.records import enumerated, uint
 from rdmapy.nvme.wire.command import Command, checked
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, AdminOpcode, Feature, IdentifyType, LogPage
 from rdmapy.nvme.wire.snapshot import Register

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rdmapy._layout import Record, enumerated, uint
-from rdmapy._open_enum import OpenIntEnum
+from rdmapy._base.enums import OpenIntEnum
+from rdmapy._base.records import Record, enumerated, uint
 
 DEFAULT_PORT = 4420
 ADMIN_QUEUE_DEPTH = 32

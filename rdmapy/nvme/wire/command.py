@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from rdmapy._layout import Record, converted, uint
+from rdmapy._base.records import Record, converted, uint
 from rdmapy.nvme.wire.sgl import NO_DATA, SGL, unpack_sgl
 
 USES_SGL = 0x40

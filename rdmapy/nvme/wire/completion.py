@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rdmapy._layout import Record, enumerated, flag, uint
+from rdmapy._base.records import Record, enumerated, flag, uint
 from rdmapy.nvme.wire.status import Status
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import uuid
 
-from rdmapy._layout import Record, converted, text, uint
+from rdmapy._base.records import Record, converted, text, uint
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rdmapy._layout import Record, enumerated, text, uint
-from rdmapy._open_enum import OpenIntEnum
+from rdmapy._base.enums import OpenIntEnum
+from rdmapy._base.records import Record, enumerated, text, uint
 from rdmapy.errors import FormatError, ProtocolError
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, DEFAULT_PORT
 from rdmapy.nvme.wire.snapshot import Snapshot

@@ -5,7 +5,7 @@ Numeric fields have the specification's names and units, as nvme-cli prints them
 
 from __future__ import annotations
 
-from rdmapy._layout import Record, converted, nested, octets, text, uint
+from rdmapy._base.records import Record, converted, nested, octets, text, uint
 from rdmapy.errors import ProtocolError
 from rdmapy.nvme.wire.properties import Capabilities, Version
 from rdmapy.nvme.wire.snapshot import Snapshot

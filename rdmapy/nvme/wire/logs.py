@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rdmapy._layout import enumerated, flag, uint
+from rdmapy._base.records import enumerated, flag, uint
 from rdmapy.errors import FormatError
 from rdmapy.nvme.wire.snapshot import Snapshot
 from rdmapy.nvme.wire.status import Status

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rdmapy._open_enum import OpenIntEnum
+from rdmapy._base.enums import OpenIntEnum
 
 ALL_NAMESPACES = 0xFFFF_FFFF
 

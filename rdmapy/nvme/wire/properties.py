@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rdmapy._layout import flag, uint
-from rdmapy._open_enum import OpenIntEnum
+from rdmapy._base.enums import OpenIntEnum
+from rdmapy._base.records import flag, uint
 from rdmapy.nvme.wire.command import Command, checked
 from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType
 from rdmapy.nvme.wire.snapshot import Register

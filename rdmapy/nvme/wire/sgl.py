@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rdmapy._layout import Record, uint
+from rdmapy._base.records import Record, uint
 
 IN_CAPSULE = 0x01
 KEYED = 0x40

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rdmapy._layout import Record
+from rdmapy._base.records import Record
 
 if TYPE_CHECKING:
     from typing_extensions import Self

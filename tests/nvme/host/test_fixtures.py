@@ -3,7 +3,7 @@
 import pytest
 
 from rdmapy import nvme
-from rdmapy.lab._nvme_target import parse_address
+from rdmapy.testing.nvme_target import parse_address
 
 SUITE = """
 from rdmapy import nvme

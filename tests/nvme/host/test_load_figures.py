@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from rdmapy.nvme.host.load.plan import Plan, at_random, in_order
-from rdmapy.nvme.host.load.result import Histogram
+from rdmapy.nvme.load.plan import Plan, at_random, in_order
+from rdmapy.nvme.load.result import Histogram
 
 
 def test_percentiles_are_within_one_percent():

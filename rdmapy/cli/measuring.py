@@ -1,0 +1,95 @@
+"""What `rdmapy ping` and `rdmapy bench` have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from rdmapy._base.text import escape, format_address
+from rdmapy.cli.output import print_json, reporting_errors
+
+if TYPE_CHECKING:
+    from rdmapy.ping.serving import Server, Visit
+
+_A_YEAR = 365 * 86400
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """Unlike `click.FloatRange`, it refuses nan."""
+
+    name = "seconds"
+
+    def __init__(self, *, zero: bool = False) -> None:
+        self._zero = zero
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with contextlib.suppress(ValueError):
+            seconds = float(value)
+            if 0 < seconds <= _A_YEAR or (self._zero and seconds == 0):
+                return seconds
+        least = "from 0" if self._zero else "above 0"
+        raise click.BadParameter(f"{value!r} is not a number of seconds {least}, up to a year")
+
+
+def refuse_together(ctx: click.Context, unused: Mapping[str, tuple[str, ...]]) -> None:
+    """`unused` has, for each option that chooses a mode, those that mean nothing in it."""
+    flags = {option.name: option.opts[0] for option in ctx.command.params}
+    given = {n for n in ctx.params if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
+    for mode in given.intersection(unused):
+        if clash := next((name for name in unused[mode] if name in given), None):
+            raise click.UsageError(f"{flags[clash]} does not go with {flags[mode]}")
+
+
+@contextlib.contextmanager
+def until_stopped() -> Iterator[None]:
+    """Ctrl-C or SIGTERM ends the block quietly, so that a summary can follow."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+
+
+def serve_until_stopped(
+    kind: type[Server],
+    host: str | None,
+    port: int,
+    *,
+    as_json: bool,
+    quiet: bool = False,
+    count_pings: bool = False,
+) -> None:
+    """Print a line for each client that leaves, and the totals at the end."""
+    totals = {"clients": 0, "failed": 0, **({"pings": 0} if count_pings else {})}
+    counting = threading.Lock()
+
+    def on_leave(visit: Visit) -> None:
+        with counting:
+            totals["clients"] += 1
+            totals["failed"] += visit.error is not None
+            if count_pings:
+                totals["pings"] += visit.pings
+        if quiet or as_json:
+            return
+        why = escape(str(visit.error).partition("\n")[0])
+        outcome = "left" if visit.error is None else f"dropped: {why}"
+        pings = f"{visit.pings} pings, then " if count_pings else ""
+        with contextlib.suppress(OSError):  # serving goes on when the log's reader has gone
+            click.echo(f"{format_address(visit.peer)}: {pings}{outcome}")
+
+    with reporting_errors(as_json=as_json), until_stopped(), kind(host, port, on_leave) as server:
+        host, port = server.address
+        if not as_json:
+            click.echo(f"listening on {format_address(server.address)}")
+        server.serve()
+    if as_json:
+        print_json({"address": host, "port": port, **totals})
+    else:
+        click.echo(", ".join(f"{count} {name}" for name, count in totals.items()))

@@ -1,0 +1,69 @@
+"""Puts the completions of many queue pairs back into the order of posting. No I/O."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from rdmapy.errors import QueueFull
+from rdmapy.gsi.records import Partition, SendCompletion
+from rdmapy.verbs.enums import CompletionStatus
+
+
+class Entry:
+    """One send. `completed` is set once it and every earlier one have a status."""
+
+    __slots__ = ("completed", "context", "partition", "reported", "status")
+
+    def __init__(self, partition: Partition, context: Any, *, reported: bool) -> None:
+        self.partition = partition
+        self.context = context
+        self.reported = reported
+        self.status: CompletionStatus | None = None
+        self.completed = False
+
+
+class SendRing:
+    """A send has its place until it has completed and, if it is reported, has been taken."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.waiting: collections.deque[Entry] = collections.deque()
+        self._unread: list[SendCompletion] = []
+
+    @property
+    def full(self) -> bool:
+        return len(self.waiting) + len(self._unread) >= self.capacity
+
+    def add(self, entry: Entry) -> None:
+        if self.full:
+            raise QueueFull(
+                f"cannot send: all {self.capacity} places of the send ring are taken, "
+                f"{len(self.waiting)} by sends in flight and {len(self._unread)} by completions "
+                "that have not been read. Call poll_sends or wait_sends, or raise send_depth."
+            )
+        self.waiting.append(entry)
+
+    def withdraw(self, entry: Entry) -> None:
+        """Undo `add`, for a send that the device did not take."""
+        self.waiting.remove(entry)
+
+    def finish(self, entry: Entry, status: CompletionStatus) -> None:
+        entry.status = status
+        waiting = self.waiting
+        while waiting and (oldest_status := waiting[0].status) is not None:
+            oldest = waiting.popleft()
+            oldest.completed = True
+            if oldest.reported:
+                self._unread.append(
+                    SendCompletion(
+                        context=oldest.context,
+                        status=oldest_status,
+                        pkey=oldest.partition.pkey,
+                        pkey_index=oldest.partition.pkey_index,
+                    )
+                )
+
+    def take(self) -> list[SendCompletion]:
+        taken, self._unread = self._unread, []
+        return taken

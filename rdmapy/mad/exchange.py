@@ -1,0 +1,151 @@
+"""What is known about one connection attempt or datagram look-up."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import TypeVar
+
+from rdmapy.mad.header import Mad
+from rdmapy.mad.messages import CMMessage, Rep, Req, SidrRep, SidrReq
+from rdmapy.mad.reject import Rej
+from rdmapy.mad.states import CMState
+
+_M = TypeVar("_M", bound=CMMessage)
+
+
+class Outcome(enum.Enum):
+    """How far an `Exchange` got.
+
+    Attributes:
+        UNANSWERED: the server sent nothing.
+        PENDING: the server acknowledged the request, but neither accepted nor rejected it.
+        UNCONFIRMED: the server accepted, but the client did not confirm.
+        ESTABLISHED: the connection was made. It may have been closed since.
+        REJECTED: one side sent a `Rej`.
+        RESOLVED: a look-up found a queue pair.
+        UNREACHABLE: a look-up was answered with a failure.
+    """
+
+    UNANSWERED = "unanswered"
+    PENDING = "pending"
+    UNCONFIRMED = "unconfirmed"
+    ESTABLISHED = "established"
+    REJECTED = "rejected"
+    RESOLVED = "resolved"
+    UNREACHABLE = "unreachable"
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Sighting:
+    """A message and its retransmissions. It is kept packed, which takes far less memory."""
+
+    wire: bytes
+    from_client: bool
+    frame: int | None = None
+    time: float | None = None
+    psn: int | None = None
+    transmissions: int = 1
+    ignored: bool = False
+
+    @property
+    def mad(self) -> Mad:
+        return Mad.unpack(self.wire)
+
+    def read_as(self, kind: type[_M]) -> _M:
+        return kind.unpack(self.wire[-kind.SIZE :])
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class End:
+    """The client or the server."""
+
+    address: str
+    state: CMState
+    comm_id: int | None = None
+    guid: int | None = None
+    # An established end stops heeding REJs once it has taken part in a change of path.
+    heeds_late_reject: bool = True
+
+
+class Exchange:
+    """One connection attempt or datagram look-up, which a `Tracker` makes and keeps up to date."""
+
+    __slots__ = (
+        "_asked_again",
+        "_client",
+        "_disconnect",
+        "_is_lookup",
+        "_outcome",
+        "_reject",
+        "_reply",
+        "_request",
+        "_server",
+        "_sightings",
+        "_transaction_id",
+    )
+
+    def __init__(self, client: End, server: End, transaction_id: int) -> None:
+        self._client = client
+        self._server = server
+        self._transaction_id = transaction_id
+        self._is_lookup = client.state is CMState.SIDR_REQ_SENT
+        self._outcome = Outcome.UNANSWERED
+        self._asked_again = False
+        self._sightings: list[Sighting] = []
+        self._request: Sighting | None = None
+        self._reply: Sighting | None = None
+        self._reject: Sighting | None = None
+        self._disconnect: Sighting | None = None
+
+    def __repr__(self) -> str:
+        return f"<Exchange {self.client!r} to {self.server!r}: {self._outcome.value}>"
+
+    @property
+    def client(self) -> str:
+        """The address that the request came from."""
+        return self._client.address
+
+    @property
+    def server(self) -> str:
+        """The address that the request went to."""
+        return self._server.address
+
+    @property
+    def client_state(self) -> CMState:
+        """The client's state, if it has received all that was sent to it."""
+        return self._client.state
+
+    @property
+    def server_state(self) -> CMState:
+        """The server's state, if it has received all that was sent to it."""
+        return self._server.state
+
+    @property
+    def outcome(self) -> Outcome:
+        """How far the exchange has got."""
+        return self._outcome
+
+    @property
+    def request(self) -> Req | SidrReq | None:
+        """The request, or None if the tracker saw only what followed it."""
+        if self._request is None:
+            return None
+        return self._request.read_as(SidrReq) if self._is_lookup else self._request.read_as(Req)
+
+    @property
+    def reply(self) -> Rep | SidrRep | None:
+        """The server's acceptance, or its answer to a look-up."""
+        if self._reply is None:
+            return None
+        return self._reply.read_as(SidrRep) if self._is_lookup else self._reply.read_as(Rep)
+
+    @property
+    def reject(self) -> Rej | None:
+        """The REJ that ended the attempt."""
+        return self._reject.read_as(Rej) if self._reject else None
+
+    @property
+    def rejected_by_client(self) -> bool:
+        """Whether there is a `reject` and the client sent it."""
+        return self._reject is not None and self._reject.from_client

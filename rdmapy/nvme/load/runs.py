@@ -1,0 +1,108 @@
+"""A load from its arguments, and the reading back of what it wrote."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+from rdmapy._base.checks import instance, integer
+from rdmapy._base.waiting import Exchange, deadline_after
+from rdmapy.nvme.load.engine import Engine, Progress
+from rdmapy.nvme.load.plan import Plan, at_random, in_order, listed
+from rdmapy.nvme.load.result import LoadResult
+from rdmapy.nvme.load.verifier import Verifier
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.host.namespace import Namespace
+
+_ENDLESS = 1 << 63
+
+
+def run_load(
+    namespace: Namespace,
+    *,
+    size: int,
+    depth: int | None,
+    count: int | None,
+    duration: float | None,
+    write_fraction: float,
+    random: bool,
+    seed: int,
+    lba: int,
+    blocks: int | None,
+    verify: bool,
+    queue_id: int,
+    progress: Progress | None,
+    timeout: float | None,
+) -> Exchange[LoadResult]:
+    deadline_after(timeout)
+    core, block_size = namespace._queue(queue_id), namespace.block_size
+    step = _blocks_in(namespace, size)
+    lba, _ = namespace._range(lba, 1)
+    _, blocks = namespace._range(lba, namespace.blocks - lba if blocks is None else blocks)
+    if blocks < step:
+        raise ValueError(f"a command of {size} bytes does not fit in {blocks} blocks")
+    starts = range(lba, lba + blocks // step * step, step)
+    depth = core.depth if depth is None else depth
+    depth = integer("depth", depth, 1, core.depth, limit="the depth of the queue")
+    if count is None and duration is None:
+        raise ValueError("a load needs a count, a duration or both")
+    most = _ENDLESS if count is None else integer("count", count, 1, _ENDLESS)
+    if duration is not None and not _number("duration", duration) > 0:
+        raise ValueError(f"duration must be more than 0 seconds, but is {duration}")
+    if not 0 <= _number("write_fraction", write_fraction) <= 1:
+        raise ValueError(f"write_fraction must be from 0 to 1, but is {write_fraction}")
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be callable, not {type(progress).__name__}")
+    seed = integer("seed", seed, 0, (1 << 64) - 1)
+
+    plan = Plan(at_random(starts, seed) if random else in_order(starts), write_fraction, seed)
+    verifier = None
+    if verify:
+        verifier = Verifier(starts, block_size, expect_stamps=not write_fraction)
+        depth = min(depth, blocks // step)  # commands must not overlap
+    engine = Engine(
+        core, plan, verifier, nsid=namespace.nsid, block_size=block_size, blocks=step, depth=depth
+    )
+    result = yield from engine.run(most, duration or math.inf, timeout, progress)
+    if not result._written or result.error is not None:
+        return result
+    back = yield from read_back(namespace, result, queue_id, timeout)
+    return dataclasses.replace(
+        result,
+        verified_blocks=result.verified_blocks + back.verified_blocks,
+        bad_blocks=back.bad_blocks,
+        error=back.error,
+    )
+
+
+def read_back(
+    namespace: Namespace, load: LoadResult, queue_id: int, timeout: float | None
+) -> Exchange[LoadResult]:
+    deadline_after(timeout)
+    if instance("load", load, LoadResult)._written is None:
+        raise ValueError("that load did not stamp its blocks; run it with verify=True")
+    core, block_size = namespace._queue(queue_id), namespace.block_size
+    step, written = _blocks_in(namespace, load.size), dict(load._written or {})
+    verifier = Verifier(range(0, namespace.blocks, step), block_size, written=written)
+    engine = Engine(
+        core, Plan(listed(sorted(written))), verifier,
+        nsid=namespace.nsid, block_size=block_size, blocks=step, depth=min(load.depth, core.depth),
+    )  # fmt: skip
+    return engine.run(len(written), math.inf, timeout, None)
+
+
+def _blocks_in(namespace: Namespace, size: int) -> int:
+    largest = namespace._most_blocks * namespace.block_size
+    size = integer("size", size, namespace.block_size, largest, limit="what one command moves")
+    blocks, rest = divmod(size, namespace.block_size)
+    if rest:
+        raise ValueError(f"size must be whole blocks of {namespace.block_size} bytes, not {size}")
+    return blocks
+
+
+def _number(name: str, value: float) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return value

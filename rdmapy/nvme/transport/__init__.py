@@ -1,0 +1,1 @@
+"""The only NVMe code that knows RDMA."""
