@@ -3,14 +3,18 @@
 Names load at first use, so importing this package is quick and needs no rdma-core.
 """
 
-from __future__ import annotations
-
-import importlib
 from typing import TYPE_CHECKING
+
+from rdmapy._base.exports import publish
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from rdmapy import aio as aio
+    from rdmapy import gsi as gsi
+    from rdmapy import lab as lab
+    from rdmapy import mad as mad
+    from rdmapy import nvme as nvme
     from rdmapy._base.reject_reason import RejectReason
     from rdmapy.buffers.cache import BufferCache
     from rdmapy.buffers.fast import FastRegPool, FastRegStats
@@ -151,87 +155,4 @@ __all__ = [
     "open_device",
 ]
 
-_MODULES = {
-    "_base.reject_reason": ("RejectReason",),
-    "buffers.cache": ("BufferCache",),
-    "buffers.fast": ("FastRegPool", "FastRegStats"),
-    "buffers.lender": ("CacheStats",),
-    "buffers.mapping": ("FastRegMapping",),
-    "buffers.pool": ("BufferPool", "PoolStats"),
-    "buffers.registration_cache": ("RegistrationCache",),
-    "cm.addresses": ("local_addresses",),
-    "cm.channel": ("CMChannel",),
-    "cm.connection": ("Connection",),
-    "cm.connector": ("connect",),
-    "cm.events": ("CMEvent", "CMEventType"),
-    "cm.identifier": ("CMId",),
-    "cm.listener": ("Listener", "listen"),
-    "cm.request": ("ConnectRequest",),
-    "errors": (
-        "AddressError",
-        "ClosedError",
-        "CompletionError",
-        "ConnectionRejected",
-        "Disconnected",
-        "FormatError",
-        "PoolExhausted",
-        "ProtocolError",
-        "QueueFull",
-        "RdmaError",
-        "RdmaUnavailable",
-        "RegistrationError",
-        "RouteError",
-        "TimedOut",
-        "TransitionError",
-        "Unreachable",
-        "VerbsError",
-    ),
-    "verbs.address_handle": ("AddressHandle", "Destination"),
-    "verbs.batch": ("Batch",),
-    "verbs.buffer": ("Buffer",),
-    "verbs.completion_queue": ("CompletionQueue",),
-    "verbs.context": ("DeviceLimits",),
-    "verbs.device": ("Device", "list_devices", "open_device"),
-    "verbs.domain": ("ProtectionDomain",),
-    "verbs.endpoint": ("Endpoint",),
-    "verbs.enums": (
-        "Access",
-        "CompletionStatus",
-        "DeviceEventType",
-        "GidType",
-        "LinkLayer",
-        "Opcode",
-        "PortState",
-        "QPState",
-        "QPType",
-        "SendFlags",
-    ),
-    "verbs.events": ("DeviceEvent",),
-    "verbs.path": ("Path",),
-    "verbs.port": ("Gid", "Port"),
-    "verbs.qp_core": ("QPCapacity",),
-    "verbs.queue_pair": ("QueuePair",),
-    "verbs.remote": ("RemoteBuffer",),
-    "verbs.requests": ("Read", "Send", "Write"),
-    "verbs.shared_queue": ("SharedReceiveQueue",),
-    "verbs.transitions": ("QPAttributes",),
-    "verbs.window": ("MemoryWindow",),
-    "verbs.work": ("Work",),
-}
-_SUBPACKAGES = ("aio", "gsi", "lab", "mad", "nvme")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, *_SUBPACKAGES]
-
-
-if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
-
-    def __getattr__(name):
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"rdmapy.{name}")
-        for module, names in _MODULES.items():
-            if name in names:
-                value = globals()[name] = getattr(importlib.import_module(f"rdmapy.{module}"), name)
-                return value
-        raise AttributeError(f"module 'rdmapy' has no attribute {name!r}")
+publish(__name__)

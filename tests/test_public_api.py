@@ -1,13 +1,6 @@
-import rdmapy
 from tests.support import public_api
 
 
 def test_the_reference_is_current():
     """So a name that becomes public, by accident too, shows in the change to docs/api.md."""
     assert public_api.REFERENCE.read_text() == public_api.reference(), "run tools/reference"
-
-
-def test_the_lazy_names_are_the_exported_ones():
-    assert sorted(name for names in rdmapy._MODULES.values() for name in names) == sorted(
-        rdmapy.__all__
-    )

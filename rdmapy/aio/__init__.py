@@ -1,10 +1,8 @@
 """asyncio faces of rdmapy. They run the same code as the blocking calls, with the same errors."""
 
-from __future__ import annotations
-
-import importlib
 from typing import TYPE_CHECKING
 
+from rdmapy._base.exports import publish
 from rdmapy.aio.connections import Connection, ConnectRequest, Listener, connect, listen
 from rdmapy.aio.verbs import get_event, wait
 
@@ -13,9 +11,5 @@ __all__ = ["ConnectRequest", "Connection", "Listener", "connect", "get_event", "
 if TYPE_CHECKING:
     from rdmapy.aio import gsi as gsi
     from rdmapy.aio import nvme as nvme
-else:
 
-    def __getattr__(name):
-        if name in ("gsi", "nvme"):
-            return importlib.import_module(f"rdmapy.aio.{name}")
-        raise AttributeError(f"module 'rdmapy.aio' has no attribute {name!r}")
+publish(__name__)

@@ -1,5 +1,6 @@
 """Management datagrams and connection manager messages. Nothing here needs a device."""
 
+from rdmapy._base.exports import publish
 from rdmapy.mad.addressing import IPHeader, service_id
 from rdmapy.mad.exchange import Exchange, Outcome
 from rdmapy.mad.header import Mad
@@ -45,3 +46,5 @@ __all__ = [
     "Tracker",
     "service_id",
 ]
+
+publish(__name__)

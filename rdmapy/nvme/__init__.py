@@ -1,9 +1,8 @@
 """NVMe over Fabrics on RDMA, for tests: a host, a target, and the records that they exchange."""
 
-from __future__ import annotations
-
-import importlib
 from typing import TYPE_CHECKING
+
+from rdmapy._base.exports import publish
 
 if TYPE_CHECKING:
     from rdmapy.nvme.host.controller import Controller, connect
@@ -86,68 +85,4 @@ __all__ = [
     "open_queue",
 ]
 
-# Each name is imported at first use, so that a script pays only for the parts that it needs.
-_MODULES = {
-    "AddressFamily": "wire.discovery",
-    "AdminOpcode": "wire.opcodes",
-    "AsyncEvent": "wire.admin",
-    "BadBlock": "load.stamp",
-    "BlockFault": "load.stamp",
-    "CMReply": "wire.cm",
-    "CMRequest": "wire.cm",
-    "CMStatus": "wire.cm",
-    "Command": "wire.command",
-    "CommandError": "host.errors",
-    "CommandMatch": "target.match",
-    "Completion": "wire.completion",
-    "ConnectCommand": "wire.connect",
-    "ConnectData": "wire.connect",
-    "ConnectRejected": "host.errors",
-    "Controller": "host.controller",
-    "ControllerInfo": "wire.identify",
-    "DISCOVERY_NQN": "wire.nqn",
-    "DiscoveryEntry": "wire.discovery",
-    "ErrorLogEntry": "wire.logs",
-    "FabricsType": "wire.opcodes",
-    "Feature": "wire.opcodes",
-    "IOOpcode": "wire.opcodes",
-    "InCapsuleSGL": "wire.sgl",
-    "KeyedSGL": "wire.sgl",
-    "LBAFormat": "wire.identify",
-    "Latency": "load.result",
-    "LoadResult": "load.result",
-    "LogPage": "wire.opcodes",
-    "Namespace": "host.namespace",
-    "NamespaceDescriptors": "wire.namespaces",
-    "NamespaceInfo": "wire.identify",
-    "Property": "wire.properties",
-    "Queue": "host.queue",
-    "Request": "host.request",
-    "Rule": "target.rules",
-    "SeenCommand": "target.records",
-    "SeenRequest": "target.records",
-    "SmartLog": "wire.logs",
-    "Status": "wire.status",
-    "SubsystemType": "wire.discovery",
-    "Target": "target.target",
-    "TargetNamespace": "target.catalog",
-    "Transport": "wire.discovery",
-    "VerificationError": "host.errors",
-    "Version": "wire.properties",
-    "connect": "host.controller",
-    "discover": "host.discovery",
-    "open_queue": "host.queue",
-}
-
-if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
-
-    def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-        globals()[name] = value
-        return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+publish(__name__)

@@ -7,7 +7,7 @@ from rdmapy import nvme
 
 
 def test_every_public_name_resolves_and_is_listed():
-    assert sorted(nvme.__all__) == sorted(nvme._MODULES)
+    assert sorted(nvme.__all__) == dir(nvme)
     assert all(getattr(nvme, name) is not None for name in nvme.__all__)
     assert set(nvme.__all__) <= set(dir(nvme))
 
