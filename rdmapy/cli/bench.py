@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from rdmapy._base import units
 from rdmapy._base.text import format_address
-from rdmapy.cli.measuring import Seconds, refuse_together, serve_until_stopped, until_stopped
+from rdmapy.cli.measuring import DURATION, refuse_together, serve_until_stopped, until_stopped
 from rdmapy.cli.output import fail, json_option, print_json
 from rdmapy.errors import RdmaError
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from rdmapy.bench.client import Client
 
 _DEFAULT_SIZES = ("64", "256", "1K", "4K", "16K", "64K", "256K", "1M")
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 _LARGEST_SIZE = 64 << 20
 _HEADING = f"{'bytes':>9}{'min us':>11}{'median us':>11}{'p99 us':>11}{'Gbit/s':>11}{'ops/s':>13}"
 
@@ -25,8 +24,10 @@ _HEADING = f"{'bytes':>9}{'min us':>11}{'median us':>11}{'p99 us':>11}{'Gbit/s':
 def _parse_sizes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[int]:
     sizes = set()
     for text in ",".join(texts or _DEFAULT_SIZES).split(","):
-        match = re.fullmatch(r"([0-9]{1,10})([KM]?)", text.upper())
-        size = int(match[1]) * _UNITS[match[2]] if match else 0
+        try:
+            size = units.size(text)
+        except ValueError:
+            size = 0
         if not 0 < size <= _LARGEST_SIZE:
             raise click.BadParameter(f"{text!r} is not a size from 1 to 64M, such as 512 or 4K")
         sizes.add(size)
@@ -45,11 +46,11 @@ def _parse_sizes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) 
     help="The RDMA operation to time.",
 )  # fmt: skip
 @click.option(
-    "-t", "--duration", type=Seconds(), default=0.5, show_default=True,
+    "-t", "--duration", type=DURATION, default=0.5, show_default=True,
     help="Time for each measurement; a size has two.",
 )  # fmt: skip
 @click.option(
-    "-W", "--timeout", type=Seconds(), default=10, show_default=True,
+    "-W", "--timeout", type=DURATION, default=10, show_default=True,
     help="Time to wait for the connection, and for each completion.",
 )  # fmt: skip
 @click.option("-I", "--source", metavar="ADDRESS", help="The local address to send from.")

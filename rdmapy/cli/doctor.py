@@ -8,6 +8,7 @@ import click
 
 from rdmapy._base.text import escape
 from rdmapy.cli.output import CANNOT_RUN, FAILED, json_option, print_json, reporting_errors
+from rdmapy.cli.quantities import TIMEOUT
 
 if TYPE_CHECKING:
     from rdmapy.doctor.findings import Finding
@@ -23,10 +24,9 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @click.option(
     "-W",
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=TIMEOUT,
     default=5,
     show_default=True,
-    metavar="SECONDS",
     help="How long to wait for each answer from HOST.",
 )
 @json_option

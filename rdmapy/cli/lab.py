@@ -3,34 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import click
 
 from rdmapy.cli.output import fail, reporting_errors
+from rdmapy.cli.quantities import MEBIBYTES, SECONDS, SHARE, SIZE
 
 # As timeout(1) and the shell have them, to stay clear of the program's own.
 TIMED_OUT, GUEST_DIED, NOT_FOUND, INTERRUPTED = 124, 125, 127, 130
-
-
-class _Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """A number with an optional unit."""
-
-    def __init__(self, name: str, units: Mapping[str, float]) -> None:
-        self.name = name
-        self._units = units
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        text = str(value)
-        unit = next((unit for unit in self._units if text.endswith(unit)), "")
-        try:
-            return float(text.removesuffix(unit)) * self._units.get(unit, 1)
-        except ValueError:
-            self.fail(f"{text!r} is not a number, bare or with {', '.join(self._units)}")
-
-
-_SECONDS = _Quantity("seconds", {"us": 1e-6, "ms": 1e-3, "s": 1})
 
 
 @click.group("lab")
@@ -46,8 +28,14 @@ def command() -> None:
 @command.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--kernel", metavar="KERNEL", help="6.12 (the default), 6.1, a .deb or a vmlinuz.")
 @click.option("--cpus", type=int, default=1, show_default=True, help="The guest's CPUs.")
-@click.option("--memory", type=int, default=2048, show_default=True, help="Its memory in MiB.")
-@click.option("--timeout", type=_SECONDS, help="Stop the guest after this long.")
+@click.option(
+    "--memory",
+    type=MEBIBYTES,
+    default=2048,
+    show_default=True,
+    help="Its memory, in MiB if no unit is given.",
+)
+@click.option("--timeout", type=SECONDS, help="Stop the guest after this long.")
 @click.option(
     "--share",
     multiple=True,
@@ -55,9 +43,9 @@ def command() -> None:
     help="A folder that the guest may write. May be repeated.",
 )
 @click.option("--link", is_flag=True, help="Join two more devices, 198.51.100.1 and .2, by a wire.")
-@click.option("--delay", type=_SECONDS, help="The link's delay each way, such as 5ms.")
-@click.option("--loss", type=_Quantity("share", {"%": 0.01}), help="Its loss each way, such as 1%.")
-@click.option("--mtu", type=int, help="Its Ethernet MTU.  [default: 4200]")
+@click.option("--delay", type=SECONDS, help="The link's delay each way, such as 5ms.")
+@click.option("--loss", type=SHARE, help="Its loss each way, such as 1%.")
+@click.option("--mtu", type=SIZE, help="Its Ethernet MTU.  [default: 4200]")
 @click.option("--pcap", type=click.Path(dir_okay=False), help="Write its packets to this file.")
 @click.option("--count-instructions", is_flag=True, help="Make the clock run 1 ns an instruction.")
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)

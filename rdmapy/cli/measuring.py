@@ -6,35 +6,22 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
+from rdmapy._base import units
 from rdmapy._base.text import escape, format_address
 from rdmapy.cli.output import print_json, reporting_errors
+from rdmapy.cli.quantities import Quantity
 
 if TYPE_CHECKING:
     from rdmapy.ping.serving import Server, Visit
 
 _A_YEAR = 365 * 86400
-
-
-class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """Unlike `click.FloatRange`, it refuses nan."""
-
-    name = "seconds"
-
-    def __init__(self, *, zero: bool = False) -> None:
-        self._zero = zero
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        with contextlib.suppress(ValueError):
-            seconds = float(value)
-            if 0 < seconds <= _A_YEAR or (self._zero and seconds == 0):
-                return seconds
-        least = "from 0" if self._zero else "above 0"
-        raise click.BadParameter(f"{value!r} is not a number of seconds {least}, up to a year")
+DURATION = Quantity("seconds", units.seconds, click.FloatRange(0, _A_YEAR, min_open=True))
+INTERVAL = Quantity("seconds", units.seconds, click.FloatRange(0, _A_YEAR))
 
 
 def refuse_together(ctx: click.Context, unused: Mapping[str, tuple[str, ...]]) -> None:

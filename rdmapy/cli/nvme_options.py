@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from rdmapy.cli.output import json_option
+from rdmapy.cli.quantities import TIMEOUT
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -43,10 +44,9 @@ def target_options(function: _F) -> _F:
         click.option("-w", "--host-traddr", "source", metavar="ADDRESS", help="Connect from here."),
         click.option(
             "--timeout",
-            type=click.FloatRange(0, min_open=True),
+            type=TIMEOUT,
             default=30,
             show_default=True,
-            metavar="SECONDS",
             help="How long to wait for the target.",
         ),
         json_option,

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rdmapy.cli.nvme_options import plain, subsystem_option, target_options
-from rdmapy.cli.nvme_serve import _parse_size
 from rdmapy.cli.output import fail, print_json, reporting_errors
+from rdmapy.cli.quantities import SECONDS, SIZE
 
 if TYPE_CHECKING:
     from rdmapy.nvme import LoadResult
@@ -25,14 +25,7 @@ _DEFAULT_SECONDS = 5
 @subsystem_option
 @target_options
 @click.option("--nsid", type=int, metavar="NSID", help="The namespace.  [default: the first]")
-@click.option(
-    "--size",
-    default="4K",
-    show_default=True,
-    callback=_parse_size,
-    metavar="SIZE",
-    help="Bytes in each command.",
-)
+@click.option("--size", type=SIZE, default="4K", show_default=True, help="Bytes in each command.")
 @click.option(
     "--depth",
     type=click.IntRange(1, 0xFFFF),
@@ -44,7 +37,7 @@ _DEFAULT_SECONDS = 5
 @click.option("--random", is_flag=True, help="Choose places at random, not in order.")
 @click.option("--seed", type=int, default=0, show_default=True, help="For the random choices.")
 @click.option("--count", type=int, metavar="N", help="Stop after this many commands.")
-@click.option("--duration", type=float, metavar="SECONDS", help="Stop after this.  [default: 5]")
+@click.option("--duration", type=SECONDS, help="Stop after this.  [default: 5]")
 @click.option(
     "--write-percent",
     type=click.FloatRange(0, 100),

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import signal
 from typing import Any
 
 import click
 
 from rdmapy.cli.output import json_option, print_json, reporting_errors
-
-
-def _parse_size(ctx: click.Context, _: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (found := re.fullmatch(r"([0-9]{1,20})(?:([KMGT])(?:i?B)?)?", text, re.IGNORECASE)):
-        raise click.BadParameter(f"{text!r} is not a number of bytes, bare or with K, M, G or T")
-    return int(found[1]) << 10 * " KMGT".index((found[2] or " ").upper())
+from rdmapy.cli.quantities import SIZE
 
 
 def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> int | None:
@@ -47,15 +39,13 @@ def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> i
     help="The port; 0 picks a free one.",
 )
 @click.option("-n", "--nqn", "subsystem", required=True, metavar="NQN", help="The subsystem.")
-@click.option(
-    "--size", callback=_parse_size, metavar="SIZE", help="Serve this much memory.  [default: 64M]"
-)
+@click.option("--size", type=SIZE, help="Serve this much memory.  [default: 64M]")
 @click.option(
     "--file",
     type=click.Path(dir_okay=False),
     help="Serve this file instead. A missing one is created, with 64M.",
 )
-@click.option("--block-size", type=int, default=512, show_default=True, help="Bytes in a block.")
+@click.option("--block-size", type=SIZE, default=512, show_default=True, help="Bytes in a block.")
 @click.option(
     "--allow-host",
     "hosts",

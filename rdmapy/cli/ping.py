@@ -1,4 +1,4 @@
-"""`rdmapy ping`: its options. _ping_modes.py runs and prints what they ask for."""
+"""`rdmapy ping`: its options. ping_modes.py runs and prints what they ask for."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Any
 
 import click
 
-from rdmapy.cli.measuring import Seconds, refuse_together
+from rdmapy._base import units
+from rdmapy.cli.measuring import DURATION, INTERVAL, refuse_together
 from rdmapy.cli.output import json_option
+from rdmapy.cli.quantities import Quantity
 
+_SIZE = Quantity("size", units.size, click.IntRange(23, 65535))
 _UNUSED = {
     "listen": ("count", "size", "interval", "timeout", "source", "sweep", "gsi"),
     "gsi": ("size", "port", "sweep"),
@@ -65,12 +68,12 @@ def _parse_pkey(_: click.Context, __: click.Parameter, text: str | None) -> int 
 @click.option("--listen", is_flag=True, help="Serve clients until stopped, on HOST or everywhere.")
 @click.option("-c", "--count", type=click.IntRange(1), metavar="N", help="Stop after N pings.")
 @click.option(
-    "-s", "--size", type=click.IntRange(23, 65535), default=64, metavar="BYTES",
-    help="The payload of a ping.", show_default=True,
+    "-s", "--size", type=_SIZE, default=64, metavar="BYTES",
+    help="The payload of a ping, from 23 to 65535.", show_default=True,
 )  # fmt: skip
-@click.option("-i", "--interval", type=Seconds(zero=True), help="Time between pings.  [default: 1]")
+@click.option("-i", "--interval", type=INTERVAL, help="Time between pings.  [default: 1]")
 @click.option(
-    "-W", "--timeout", type=Seconds(),
+    "-W", "--timeout", type=DURATION,
     help="Time to wait for the connection, and for each reply.  [default: 10; 1 with --gsi]",
 )  # fmt: skip
 @click.option("-I", "--source", metavar="ADDRESS", help="The local address to send from.")

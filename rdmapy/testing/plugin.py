@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 import rdmapy
+from rdmapy._base import units
 
 if TYPE_CHECKING:
     from rdmapy.lab import Link
@@ -38,12 +39,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--rdma-lab-cpus", type=int, default=1, metavar="N", help="The guest's CPUs (1).")
     option(
         "--rdma-lab-memory",
-        type=int,
+        type=units.mebibytes,
         default=2048,
         metavar="MIB",
         help="The guest's memory (2048).",
     )
-    option("--rdma-lab-timeout", type=float, metavar="SECONDS", help="Stop the guest after this.")
+    option(
+        "--rdma-lab-timeout",
+        type=units.seconds,
+        metavar="SECONDS",
+        help="Stop the guest after this.",
+    )
     option(
         "--rdma-lab-share",
         action="append",
