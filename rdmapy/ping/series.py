@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import bisect
-import collections
 import itertools
 import time
 from collections.abc import Callable, Iterator
 
+from rdmapy._base.statistics import Histogram
+
 # Someone who presses Ctrl-C on a ping that is this late has seen it get lost.
 _GIVEN_UP_SECONDS = 1.0
+# Enough for every tenth of a microsecond up to 2 ms, and for five digits beyond.
+_SIGNIFICANT_BITS = 16
 
 
 class Statistics:
-    """Times are counted by the tenth of a microsecond, so an endless run does not keep growing."""
+    """How many pings were sent and answered, and their times to a tenth of a microsecond."""
 
     def __init__(self) -> None:
         self.sent = 0
-        self.received = 0
-        self._tenths: collections.Counter[int] = collections.Counter()
+        self._times = Histogram(_SIGNIFICANT_BITS)
+
+    @property
+    def received(self) -> int:
+        return self._times.count
 
     def add(self, seconds: float | None) -> None:
         """None stands for a ping that was lost."""
         self.sent += 1
         if seconds is not None:
-            self.received += 1
-            self._tenths[round(seconds * 1e7)] += 1
+            self._times.add(round(seconds * 1e7) * 100)
 
     def measure(self, ping: Callable[[], float | None]) -> float | None:
         """Count one call of `ping`, whether it returns or raises."""
@@ -44,20 +48,15 @@ class Statistics:
     @property
     def microseconds(self) -> dict[str, float] | None:
         """Min, median, p99 (by nearest rank) and max. None if nothing was received."""
-        if not self._tenths:
+        times = self._times
+        if not times.count:
             return None
-        times = sorted(self._tenths)
-        ranks = list(itertools.accumulate(self._tenths[tenths] for tenths in times))
-        count = ranks[-1]
-
-        def at(rank: int) -> int:
-            return times[bisect.bisect_left(ranks, rank)]
-
         return {
-            "min": times[0] / 10,
-            "median": (at((count + 1) // 2) + at(count // 2 + 1)) / 20,
-            "p99": at(-(-99 * count // 100)) / 10,
-            "max": times[-1] / 10,
+            "min": times.smallest / 1000,
+            # Rounding undoes the buckets. The median may lie half way between two tenths.
+            "median": round(times.median() / 50) / 20,
+            "p99": round(times.percentile(99) / 100) / 10,
+            "max": times.largest / 1000,
         }
 
 
