@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator
 
+from rdmapy._base.core import core_of
 from rdmapy.errors import FormatError
 from rdmapy.mad.capture_file import CutShort, Packet, open_packets
 from rdmapy.mad.frames import FINDERS, format_host
@@ -45,7 +46,7 @@ class Capture:
         try:
             for seen in self._cm_messages_in(packets):
                 self.cm_messages += 1
-                self.tracker._follow(seen)
+                core_of(self.tracker).follow(seen)
         except CutShort:
             self.warnings.append(
                 f"the capture is cut short (truncated) after {self.packets} whole packets"

@@ -68,84 +68,83 @@ class End:
     heeds_late_reject: bool = True
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class History:
+    """What has been seen of an exchange. The tracker writes it, and `Exchange` shows it."""
+
+    client: End
+    server: End
+    transaction_id: int
+    is_lookup: bool
+    outcome: Outcome = Outcome.UNANSWERED
+    asked_again: bool = False
+    sightings: list[Sighting] = dataclasses.field(default_factory=list)
+    request: Sighting | None = None
+    reply: Sighting | None = None
+    reject: Sighting | None = None
+    disconnect: Sighting | None = None
+
+    @property
+    def rejected_by_client(self) -> bool:
+        return self.reject is not None and self.reject.from_client
+
+
 class Exchange:
     """One connection attempt or datagram look-up, which a `Tracker` makes and keeps up to date."""
 
-    __slots__ = (
-        "_asked_again",
-        "_client",
-        "_disconnect",
-        "_is_lookup",
-        "_outcome",
-        "_reject",
-        "_reply",
-        "_request",
-        "_server",
-        "_sightings",
-        "_transaction_id",
-    )
+    __slots__ = ("_core",)
 
-    def __init__(self, client: End, server: End, transaction_id: int) -> None:
-        self._client = client
-        self._server = server
-        self._transaction_id = transaction_id
-        self._is_lookup = client.state is CMState.SIDR_REQ_SENT
-        self._outcome = Outcome.UNANSWERED
-        self._asked_again = False
-        self._sightings: list[Sighting] = []
-        self._request: Sighting | None = None
-        self._reply: Sighting | None = None
-        self._reject: Sighting | None = None
-        self._disconnect: Sighting | None = None
+    def __init__(self, core: History) -> None:
+        self._core = core
 
     def __repr__(self) -> str:
-        return f"<Exchange {self.client!r} to {self.server!r}: {self._outcome.value}>"
+        return f"<Exchange {self.client!r} to {self.server!r}: {self._core.outcome.value}>"
 
     @property
     def client(self) -> str:
         """The address that the request came from."""
-        return self._client.address
+        return self._core.client.address
 
     @property
     def server(self) -> str:
         """The address that the request went to."""
-        return self._server.address
+        return self._core.server.address
 
     @property
     def client_state(self) -> CMState:
         """The client's state, if it has received all that was sent to it."""
-        return self._client.state
+        return self._core.client.state
 
     @property
     def server_state(self) -> CMState:
         """The server's state, if it has received all that was sent to it."""
-        return self._server.state
+        return self._core.server.state
 
     @property
     def outcome(self) -> Outcome:
         """How far the exchange has got."""
-        return self._outcome
+        return self._core.outcome
 
     @property
     def request(self) -> Req | SidrReq | None:
         """The request, or None if the tracker saw only what followed it."""
-        if self._request is None:
+        if (request := self._core.request) is None:
             return None
-        return self._request.read_as(SidrReq) if self._is_lookup else self._request.read_as(Req)
+        return request.read_as(SidrReq) if self._core.is_lookup else request.read_as(Req)
 
     @property
     def reply(self) -> Rep | SidrRep | None:
         """The server's acceptance, or its answer to a look-up."""
-        if self._reply is None:
+        if (reply := self._core.reply) is None:
             return None
-        return self._reply.read_as(SidrRep) if self._is_lookup else self._reply.read_as(Rep)
+        return reply.read_as(SidrRep) if self._core.is_lookup else reply.read_as(Rep)
 
     @property
     def reject(self) -> Rej | None:
         """The REJ that ended the attempt."""
-        return self._reject.read_as(Rej) if self._reject else None
+        return self._core.reject.read_as(Rej) if self._core.reject else None
 
     @property
     def rejected_by_client(self) -> bool:
         """Whether there is a `reject` and the client sent it."""
-        return self._reject is not None and self._reject.from_client
+        return self._core.rejected_by_client

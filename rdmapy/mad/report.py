@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from ipaddress import IPv6Address
 from typing import Any
 
+from rdmapy._base.core import core_of
 from rdmapy._base.enums import OpenIntEnum
 from rdmapy._base.records import Record
 from rdmapy._base.reject_reason import RejectReason
@@ -67,11 +68,11 @@ def describe(
     find_nvme_status: Callable[[Req, Rej], OpenIntEnum | None],
 ) -> Description:
     """One element of the `connections` that `rdmapy decode --json` prints."""
-    request = exchange.request
+    history, request = core_of(exchange), exchange.request
     header = request.ip_header if request else None
-    first = exchange._request or exchange._sightings[0]
+    first = history.request or history.sightings[0]
     described: Description = {
-        "kind": "lookup" if exchange._is_lookup else "connection",
+        "kind": "lookup" if history.is_lookup else "connection",
         "frame": first.frame,
         "time": first.time,
         "client": format_host(header.source.packed) if header else exchange.client,
@@ -81,10 +82,9 @@ def describe(
         "service_id": _plain("service_id", request.service_id) if request else None,
         "requests": first.transmissions if request else 0,
         "outcome": exchange.outcome.value,
-        "closed_by": _sender(exchange._disconnect) if exchange._disconnect else None,
+        "closed_by": _sender(history.disconnect) if history.disconnect else None,
         "ignored_rejects": sum(
-            each.ignored and each.mad.attribute_id == Rej.ATTRIBUTE_ID
-            for each in exchange._sightings
+            each.ignored and each.mad.attribute_id == Rej.ATTRIBUTE_ID for each in history.sightings
         ),
     }
     if reject := exchange.reject:
@@ -100,7 +100,7 @@ def describe(
             "private_data": _plain("private_data", reject.private_data),
             **_numbered("nvme_status", status),
         }
-    if exchange._is_lookup and isinstance(answer := exchange.reply, SidrRep):
+    if history.is_lookup and isinstance(answer := exchange.reply, SidrRep):
         described["lookup"] = {
             **_numbered("status", answer.status),
             "qpn": answer.qpn,
@@ -108,7 +108,7 @@ def describe(
             "private_data": _plain("private_data", answer.private_data),
         }
     if verbose:
-        described["messages"] = [_describe_message(each) for each in exchange._sightings]
+        described["messages"] = [_describe_message(each) for each in history.sightings]
     return described
 
 

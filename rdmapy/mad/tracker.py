@@ -8,10 +8,10 @@ repeated request and a different answer show that the first answer was not.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from rdmapy._base.reject_reason import RejectReason
-from rdmapy.mad.exchange import End, Exchange, Outcome, Sighting
+from rdmapy.mad.exchange import End, Exchange, History, Outcome, Sighting
 from rdmapy.mad.header import Mad
 from rdmapy.mad.messages import (
     CM_CLASS,
@@ -57,14 +57,17 @@ class Observation(NamedTuple):
     time: float | None = None
 
 
+_Handler: TypeAlias = Callable[["Follower", Observation, int, Any], History | None]
+
+
 class _Side(NamedTuple):
-    exchange: Exchange
+    exchange: History
     own: End
     peer: End
 
     @property
     def is_client(self) -> bool:
-        return self.own is self.exchange._client
+        return self.own is self.exchange.client
 
     @property
     def opposite(self) -> _Side:
@@ -79,17 +82,12 @@ class Tracker:
     """
 
     def __init__(self) -> None:
-        self._exchanges: list[Exchange] = []
-        # Keys are an address or a transaction ID, with a comm ID. The transaction ID finds
-        # an end whose host is answered at another of its addresses.
-        self._ends: dict[tuple[str | int, int], _Side] = {}
-        self._lookups: dict[tuple[str | int, int], _Side] = {}
-        self._by_guid: dict[tuple[int, int], _Side] = {}
+        self._core = Follower()
 
     @property
     def exchanges(self) -> Sequence[Exchange]:
         """Every exchange so far, oldest first."""
-        return tuple(self._exchanges)
+        return tuple(self._core.exchanges.values())
 
     def observe(self, mad: Mad, *, source: str, destination: str) -> Exchange | None:
         """Follow one MAD. `source` and `destination` are any names that tell hosts apart.
@@ -100,18 +98,31 @@ class Tracker:
             closes a connection that was never seen. An answer to a request that was never seen
             starts an exchange with no `request`.
         """
-        return self._follow(Observation(mad.pack(), source, destination))
+        history = self._core.follow(Observation(mad.pack(), source, destination))
+        return None if history is None else self._core.exchanges[history]
 
-    def _follow(self, seen: Observation) -> Exchange | None:
+
+class Follower:
+    """The work of a `Tracker`."""
+
+    def __init__(self) -> None:
+        self.exchanges: dict[History, Exchange] = {}
+        # Keys are an address or a transaction ID, with a comm ID. The transaction ID finds
+        # an end whose host is answered at another of its addresses.
+        self._ends: dict[tuple[str | int, int], _Side] = {}
+        self._lookups: dict[tuple[str | int, int], _Side] = {}
+        self._by_guid: dict[tuple[int, int], _Side] = {}
+
+    def follow(self, seen: Observation) -> History | None:
         mad = Mad.unpack(seen.wire)
         if mad.mgmt_class != CM_CLASS or mad.method != METHOD_SEND:
             return None
         if mad.attribute_id in (_LOAD_ALTERNATE_PATH, _ALTERNATE_PATH_RESPONSE):
             return self._on_path_change(seen, mad)
         kind = MESSAGE_TYPES.get(mad.attribute_id)
-        if kind not in _HANDLERS:
+        if kind not in self._HANDLERS:
             return None
-        return _HANDLERS[kind](self, seen, mad.transaction_id, kind.unpack(mad.data))
+        return self._HANDLERS[kind](self, seen, mad.transaction_id, kind.unpack(mad.data))
 
     def _find(self, address: str, transaction_id: int, comm_id: int) -> _Side | None:
         return self._ends.get((address, comm_id)) or self._ends.get((transaction_id, comm_id))
@@ -125,10 +136,10 @@ class Tracker:
         """A new exchange whose request has just arrived. Returns its client."""
         own = End(client, CMState.SIDR_REQ_SENT if lookup else CMState.REQ_SENT, comm_id)
         peer = End(server, CMState.SIDR_REQ_RCVD if lookup else CMState.REQ_RCVD)
-        side = _Side(Exchange(own, peer, tid), own, peer)
+        side = _Side(History(own, peer, tid, lookup), own, peer)
         index = self._lookups if lookup else self._ends
         index[client, comm_id] = index[tid, comm_id] = side
-        self._exchanges.append(side.exchange)
+        self.exchanges[side.exchange] = Exchange(side.exchange)
         return side
 
     def _answered(self, seen: Observation, tid: int, comm_id: int) -> _Side:
@@ -140,15 +151,15 @@ class Tracker:
         exchange = server.exchange
         server.own.comm_id = comm_id
         self._ends[server.own.address, comm_id] = server
-        self._ends[exchange._transaction_id, comm_id] = server
+        self._ends[exchange.transaction_id, comm_id] = server
         server.own.state, server.peer.state = CMState.REP_SENT, CMState.REP_RCVD
-        exchange._outcome = Outcome.UNCONFIRMED
+        exchange.outcome = Outcome.UNCONFIRMED
 
     def _learn_guid(self, side: _Side, guid: int, comm_id: int) -> None:
         side.own.guid = guid
         self._by_guid[guid, comm_id] = side
 
-    def _on_request(self, seen: Observation, tid: int, message: Req | SidrReq) -> Exchange:
+    def _on_request(self, seen: Observation, tid: int, message: Req | SidrReq) -> History:
         lookup = isinstance(message, SidrReq)
         comm_id = message.local_comm_id if isinstance(message, Req) else message.request_id
         client = (self._lookups if lookup else self._ends).get((seen.source, comm_id))
@@ -156,12 +167,12 @@ class Tracker:
             client = self._start(seen.source, seen.destination, tid, comm_id, lookup=lookup)
         exchange = client.exchange
         if sighting := _record(client, seen):
-            exchange._request = sighting
+            exchange.request = sighting
             if isinstance(message, Req):
                 self._learn_guid(client, message.local_ca_guid, comm_id)
         return exchange
 
-    def _on_lookup_reply(self, seen: Observation, tid: int, message: SidrRep) -> Exchange:
+    def _on_lookup_reply(self, seen: Observation, tid: int, message: SidrRep) -> History:
         client = (
             self._lookups.get((seen.destination, message.request_id))
             or self._lookups.get((tid, message.request_id))
@@ -169,15 +180,15 @@ class Tracker:
         )
         exchange = client.exchange
         if sighting := _record(client.opposite, seen):
-            sighting.ignored = exchange._reply is not None and not exchange._asked_again
+            sighting.ignored = exchange.reply is not None and not exchange.asked_again
             if not sighting.ignored:
                 found = message.status == SidrStatus.SUCCESS
-                exchange._outcome = Outcome.RESOLVED if found else Outcome.UNREACHABLE
-                exchange._reply, exchange._asked_again = sighting, False
+                exchange.outcome = Outcome.RESOLVED if found else Outcome.UNREACHABLE
+                exchange.reply, exchange.asked_again = sighting, False
                 client.own.state = client.peer.state = CMState.IDLE
         return exchange
 
-    def _on_acknowledgement(self, seen: Observation, tid: int, message: Mra) -> Exchange | None:
+    def _on_acknowledgement(self, seen: Observation, tid: int, message: Mra) -> History | None:
         kind = message.message_acknowledged
         if kind == MessageKind.REQ:
             side: _Side | None = self._answered(seen, tid, message.remote_comm_id)
@@ -188,7 +199,7 @@ class Tracker:
         if sighting := _record(side.opposite, seen):
             if kind == MessageKind.REQ and side.own.state in AWAITING_REPLY:
                 side.own.state, side.peer.state = CMState.MRA_REQ_RCVD, CMState.MRA_REQ_SENT
-                side.exchange._outcome = Outcome.PENDING
+                side.exchange.outcome = Outcome.PENDING
             elif kind == MessageKind.REP and side.own.state in AWAITING_RTU:
                 side.own.state, side.peer.state = CMState.MRA_REP_RCVD, CMState.MRA_REP_SENT
             elif kind == MessageKind.OTHER and side.own.state is CMState.ESTABLISHED:
@@ -197,29 +208,29 @@ class Tracker:
                 sighting.ignored = True
         return side.exchange
 
-    def _on_reply(self, seen: Observation, tid: int, message: Rep) -> Exchange:
+    def _on_reply(self, seen: Observation, tid: int, message: Rep) -> History:
         client = self._answered(seen, tid, message.remote_comm_id)
         server = client.opposite
         if sighting := _record(server, seen):
             _forget_lost_answer(client)
             sighting.ignored = client.own.state not in AWAITING_REPLY
             if not sighting.ignored:
-                client.exchange._reply = sighting
+                client.exchange.reply = sighting
                 self._accept(server, message.local_comm_id)
                 self._learn_guid(server, message.local_ca_guid, message.local_comm_id)
         return client.exchange
 
-    def _on_ready(self, seen: Observation, tid: int, message: Rtu) -> Exchange | None:
+    def _on_ready(self, seen: Observation, tid: int, message: Rtu) -> History | None:
         if (server := self._find_connected(seen, tid, message)) is None:
             return None
         if sighting := _record(server.opposite, seen):
             sighting.ignored = server.own.state not in AWAITING_RTU
             if not sighting.ignored:
                 server.own.state = server.peer.state = CMState.ESTABLISHED
-                server.exchange._outcome = Outcome.ESTABLISHED
+                server.exchange.outcome = Outcome.ESTABLISHED
         return server.exchange
 
-    def _on_disconnect(self, seen: Observation, tid: int, message: Dreq) -> Exchange | None:
+    def _on_disconnect(self, seen: Observation, tid: int, message: Dreq) -> History | None:
         if (side := self._find_connected(seen, tid, message)) is None:
             return None
         exchange = side.exchange
@@ -229,12 +240,12 @@ class Tracker:
             elif side.own.state in _CAN_DISCONNECT:
                 side.own.state, side.peer.state = CMState.DREQ_RCVD, CMState.DREQ_SENT
                 # Only an established end sends a DREQ, so a missing RTU was merely lost.
-                exchange._outcome, exchange._disconnect = Outcome.ESTABLISHED, sighting
+                exchange.outcome, exchange.disconnect = Outcome.ESTABLISHED, sighting
             else:
                 sighting.ignored = True
         return exchange
 
-    def _on_disconnected(self, seen: Observation, tid: int, message: Drep) -> Exchange | None:
+    def _on_disconnected(self, seen: Observation, tid: int, message: Drep) -> History | None:
         if (side := self._find_connected(seen, tid, message)) is None:
             return None
         if sighting := _record(side.opposite, seen):
@@ -243,7 +254,7 @@ class Tracker:
                 side.own.state = side.peer.state = CMState.TIMEWAIT
         return side.exchange
 
-    def _on_path_change(self, seen: Observation, mad: Mad) -> Exchange | None:
+    def _on_path_change(self, seen: Observation, mad: Mad) -> History | None:
         side = self._find_connected(seen, mad.transaction_id, Addressed.unpack(mad.data))
         if side is None:
             return None
@@ -252,7 +263,7 @@ class Tracker:
             side.peer.heeds_late_reject = mad.attribute_id == _LOAD_ALTERNATE_PATH
         return side.exchange
 
-    def _on_reject(self, seen: Observation, tid: int, message: Rej) -> Exchange | None:
+    def _on_reject(self, seen: Observation, tid: int, message: Rej) -> History | None:
         receiver = self._find(seen.destination, tid, message.remote_comm_id)
         sender = self._find(seen.source, tid, message.local_comm_id)
         if message.reason == RejectReason.TIMEOUT:
@@ -289,65 +300,64 @@ class Tracker:
             self._accept(client.opposite, message.local_comm_id)
         return client
 
-
-_HANDLERS: dict[type[Any], Callable[[Tracker, Observation, int, Any], Exchange | None]] = {
-    Req: Tracker._on_request,
-    Mra: Tracker._on_acknowledgement,
-    Rej: Tracker._on_reject,
-    Rep: Tracker._on_reply,
-    Rtu: Tracker._on_ready,
-    Dreq: Tracker._on_disconnect,
-    Drep: Tracker._on_disconnected,
-    SidrReq: Tracker._on_request,
-    SidrRep: Tracker._on_lookup_reply,
-}
+    _HANDLERS: ClassVar[dict[type[Any], _Handler]] = {
+        Req: _on_request,
+        Mra: _on_acknowledgement,
+        Rej: _on_reject,
+        Rep: _on_reply,
+        Rtu: _on_ready,
+        Dreq: _on_disconnect,
+        Drep: _on_disconnected,
+        SidrReq: _on_request,
+        SidrRep: _on_lookup_reply,
+    }
 
 
 def _is_same_request(side: _Side, seen: Observation, transaction_id: int) -> bool:
     """False if the client has used its comm ID again for something new."""
     if not side.is_client:
         return False
-    if known := side.exchange._request:
+    if known := side.exchange.request:
         return known.wire == seen.wire
-    return side.exchange._transaction_id == transaction_id
+    return side.exchange.transaction_id == transaction_id
 
 
-def _is_repeat(exchange: Exchange, seen: Observation) -> bool:
-    return any(sighting.wire == seen.wire for sighting in exchange._sightings)
+def _is_repeat(exchange: History, seen: Observation) -> bool:
+    return any(sighting.wire == seen.wire for sighting in exchange.sightings)
 
 
 def _record(sender: _Side, seen: Observation) -> Sighting | None:
     """Note a message. Returns None if it is a retransmission or a copy, which changes no state."""
     exchange, from_client = sender.exchange, sender.is_client
-    for sighting in exchange._sightings:
+    for sighting in exchange.sightings:
         if sighting.wire == seen.wire and sighting.from_client == from_client:
             if seen.psn is None or seen.psn != sighting.psn:
                 sighting.psn = seen.psn
                 sighting.transmissions += 1
-                if sighting is exchange._request and (exchange._reply or exchange._reject):
-                    exchange._asked_again = True
+                if sighting is exchange.request and (exchange.reply or exchange.reject):
+                    exchange.asked_again = True
             return None
     sighting = Sighting(seen.wire, from_client, seen.frame, seen.time, seen.psn)
-    if len(exchange._sightings) < MAX_SIGHTINGS:
-        exchange._sightings.append(sighting)
+    if len(exchange.sightings) < MAX_SIGHTINGS:
+        exchange.sightings.append(sighting)
     if from_client:
-        exchange._asked_again = False  # it has moved on from asking
+        exchange.asked_again = False  # it has moved on from asking
     return sighting
 
 
 def _forget_lost_answer(side: _Side) -> None:
     """A client that went on asking never got its answer, so a new one counts instead."""
     exchange = side.exchange
-    if not (side.is_client and exchange._asked_again) or exchange.rejected_by_client:
+    if not (side.is_client and exchange.asked_again) or exchange.rejected_by_client:
         return
-    if exchange._outcome in (Outcome.UNCONFIRMED, Outcome.REJECTED):
-        exchange._outcome, exchange._asked_again = Outcome.UNANSWERED, False
-        exchange._reply = exchange._reject = None
+    if exchange.outcome in (Outcome.UNCONFIRMED, Outcome.REJECTED):
+        exchange.outcome, exchange.asked_again = Outcome.UNANSWERED, False
+        exchange.reply = exchange.reject = None
         side.own.state, side.peer.state = CMState.REQ_SENT, CMState.REQ_RCVD
         side.peer.comm_id = None
 
 
-def _reject(receiver: _Side, seen: Observation, message: Rej, *, paired: bool) -> Exchange | None:
+def _reject(receiver: _Side, seen: Observation, message: Rej, *, paired: bool) -> History | None:
     exchange, own, peer = receiver
     if sighting := _record(receiver.opposite, seen):
         following = after_receiving_reject(own.state, message.reason) if paired else None
@@ -357,5 +367,5 @@ def _reject(receiver: _Side, seen: Observation, message: Rej, *, paired: bool) -
             own.state = following
             # A sender that we took to be established had missed the RTU, and so was in REP_SENT.
             peer.state = SENDING_REJECT.get(peer.state, SENDING_REJECT[CMState.REP_SENT])[1]
-            exchange._outcome, exchange._reject = Outcome.REJECTED, sighting
+            exchange.outcome, exchange.reject = Outcome.REJECTED, sighting
     return exchange if paired else None

@@ -36,7 +36,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.nvme_target is not None:
-        from rdmapy.testing.nvme_target import parse_address, protect
+        from rdmapy.testing.nvme_target import parse_address
+        from rdmapy.testing.write_guard import protect
 
         _, port = parse_address(config.option.nvme_target)
         if not config.option.nvme_allow_writes:

@@ -136,7 +136,10 @@ def test_ipv6_extension_headers_are_stepped_over():
 def test_packets_shown_twice_are_neither_attempts_nor_retransmissions(name, expected):
     capture = read((CAPTURES / name).read_bytes())
     assert summary(capture) == expected
-    assert [each._request.transmissions for each in capture.tracker.exchanges] == [1] * 10 + [2, 1]
+    assert [each._core.request.transmissions for each in capture.tracker.exchanges] == [1] * 10 + [
+        2,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("form", ["pcapng", "nsecpcap", "modpcap"])
@@ -147,7 +150,7 @@ def test_files_written_by_editcap_are_read(form, expected):
 
 
 def first_time(capture):
-    return capture.tracker.exchanges[0]._request.time
+    return capture.tracker.exchanges[0]._core.request.time
 
 
 def old_packet_block(frame):

@@ -215,7 +215,7 @@ def test_lookup_ends_with_its_reply(status, outcome):
 def test_babbling_peer_does_not_grow_an_exchange_for_ever():
     babble = [down(mad.Mra(private_data=b"%d" % number, **DOWN)) for number in range(200)]
     exchange = only(REQ, *babble, NO_LISTENER)
-    assert (len(exchange._sightings), exchange.reject.reason) == (MAX_SIGHTINGS, 8)
+    assert (len(exchange._core.sightings), exchange.reject.reason) == (MAX_SIGHTINGS, 8)
 
 
 @st.composite

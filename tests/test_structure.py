@@ -1,0 +1,35 @@
+"""The rules of the source that neither ruff nor import-linter can check."""
+
+import ast
+
+from tests.support.processes import ROOT
+
+SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "rdmapy").rglob("*.py"))
+# These still reach into the transport core.
+KNOWN = {"rdmapy/aio/nvme_members.py: _AsyncContext", "rdmapy/nvme/target/task.py: _pack_native"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_only_two_folders_and_no_files_have_private_names():
+    names = {name for path in SOURCES for name in path.with_suffix("").parts}
+    assert set(filter(is_private, names)) == {"_base", "_native"}
+
+
+def test_no_module_imports_a_private_name_of_another():
+    found = {
+        f"{path}: {alias.name}"
+        for path in SOURCES
+        for node in ast.walk(ast.parse((ROOT / path).read_text()))
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if is_private(alias.name)
+    }
+    assert found <= KNOWN
+
+
+def test_only_core_of_is_excused_from_the_rule_on_private_members():
+    excused = [str(path) for path in SOURCES if "noqa: SLF" in (ROOT / path).read_text()]
+    assert excused == ["rdmapy/_base/core.py"]
