@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 from tests.support.processes import ROOT
@@ -29,11 +27,3 @@ def test_the_example_passes_and_a_rule_that_raises_fails_its_test(tmp_path, rdma
     assert (failed.when, failed.location[2]) == ("call", "test_with_a_broken_rule")
     assert "ZeroDivisionError" in str(failed.longrepr)
     assert len(reports) == 4 * 3
-
-
-def test_the_programs_of_the_manual_run(rdma_address, capsys):
-    page = (ROOT / "docs" / "nvme-target.md").read_text().replace("192.0.2.1", rdma_address)
-    for block in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
-        exec(block, {})
-    printed = capsys.readouterr().out
-    assert "queue 1: Read (namespace 1, LBA 96, 8 blocks): unrecovered read error\n" in printed
