@@ -17,6 +17,7 @@ FOLDER = Path(os.environ.get("RDMAPY_TEST_FOLDER", ""))
 
 DEVICE_FIXTURES = {"rdma_device", "rdma_address", "rdma_pair"}
 LAB_FIXTURES = {"rdma_link", "kernel_target"}
+INTERRUPTS = Path(__file__).with_name("interrupts")
 SECONDS_FOR_A_TEST_THAT_BOOTS = 300
 LEFT_TO_THE_LAB = pytest.StashKey[list[str]]()
 
@@ -86,6 +87,8 @@ def pytest_itemcollected(item):
         item.add_marker("lab_only")
     if fixtures & DEVICE_FIXTURES or item.get_closest_marker("lab_only"):
         item.add_marker("device")
+    if INTERRUPTS in item.path.parents:
+        item.add_marker("concurrency")
     if boots(item) and not item.get_closest_marker("timeout"):
         item.add_marker(pytest.mark.timeout(SECONDS_FOR_A_TEST_THAT_BOOTS))
 

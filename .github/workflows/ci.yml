@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-latest
     # The lab takes its kernel from Debian's packages.
     container: debian:bookworm
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
@@ -22,4 +22,8 @@ jobs:
       RDMAPY_LAB_KERNEL: ${{ matrix.kernel }}
     steps:
       - uses: actions/checkout@v4
+      # For Python 3.10 and the newest, which Debian does not have.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run

@@ -64,6 +64,7 @@ async def test_a_request_can_be_rejected_or_accepted(rdma_address):
 
 
 @in_a_loop
+@pytest.mark.concurrency
 async def test_cancelling_receives_loses_no_message(rdma_address):
     client, server = await pair(rdma_address)
     async with client, server:
@@ -83,6 +84,7 @@ async def test_cancelling_receives_loses_no_message(rdma_address):
 
 
 @in_a_loop
+@pytest.mark.concurrency
 async def test_a_cancelled_send_keeps_its_buffer_until_it_is_delivered(rdma_address):
     client, server = await pair(rdma_address, recv_depth=1)
     async with client, server:
@@ -95,6 +97,7 @@ async def test_a_cancelled_send_keeps_its_buffer_until_it_is_delivered(rdma_addr
 
 
 @in_a_loop
+@pytest.mark.concurrency
 async def test_cancelling_connect_and_accept_leaks_nothing_and_loses_no_client(rdma_address):
     async with aio.listen(rdma_address, 0) as listener:
         abandoned = asyncio.create_task(aio.connect(*listener.address))
@@ -112,6 +115,7 @@ async def test_cancelling_connect_and_accept_leaks_nothing_and_loses_no_client(r
 
 
 @in_a_loop
+@pytest.mark.concurrency
 async def test_close_wakes_every_waiting_task(rdma_address):
     client, server = await pair(rdma_address)
     async with server:

@@ -77,6 +77,7 @@ def test_a_released_buffer_cannot_be_used_or_released_again(rig, make):
 
 
 @every_tool
+@pytest.mark.concurrency
 def test_closing_the_domain_closes_the_tool_and_its_buffers(rig, make):
     tool, acquire = make(rig.pd, rig.b)
     buffer = acquire(bytearray(8))
@@ -89,6 +90,7 @@ def test_closing_the_domain_closes_the_tool_and_its_buffers(rig, make):
 
 
 @every_tool
+@pytest.mark.concurrency
 def test_a_dropped_buffer_goes_back_with_a_warning(rig, make):
     tool, acquire = make(rig.pd, rig.b)
     with tool:
@@ -99,6 +101,7 @@ def test_a_dropped_buffer_goes_back_with_a_warning(rig, make):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.concurrency
 def test_dropped_tools_leave_nothing_behind_even_in_a_cycle(rig):
     def use_and_drop():
         pd = rig.device.create_pd()
@@ -122,12 +125,14 @@ def test_dropped_tools_leave_nothing_behind_even_in_a_cycle(rig):
 
 
 @every_tool
+@pytest.mark.concurrency
 def test_an_unclosed_tool_warns_once(rig, make):
     with pytest.warns(ResourceWarning, match="unclosed .*(pool|cache)") as warnings:
         make(rig.pd, rig.b)
     assert len(warnings) == 1
 
 
+@pytest.mark.concurrency
 def test_a_forked_child_can_neither_use_nor_harm_the_tools(rig):
     tools = [make(rig.pd, rig.b) for make in TOOLS]
     buffers = [acquire(bytearray(8)) for _, acquire in tools]
@@ -147,6 +152,7 @@ def test_a_forked_child_can_neither_use_nor_harm_the_tools(rig):
 
 
 @every_tool
+@pytest.mark.concurrency
 def test_sixteen_threads_share_a_tool_without_loss(rig, make):
     tool, acquire = make(rig.pd, rig.b)
     rounds = 10
@@ -177,6 +183,7 @@ def test_sixteen_threads_share_a_tool_without_loss(rig, make):
 
 
 @every_tool
+@pytest.mark.concurrency
 def test_closing_a_tool_under_its_threads_stops_them_and_frees_everything(rig, make, caplog):
     assert rig.a
     before = set(rig.pd._handle.children)

@@ -86,6 +86,7 @@ def test_bad_arguments_are_named(rdma_address):
             rdmapy.connect(*arguments, **options)
 
 
+@pytest.mark.concurrency
 def test_closing_a_listener_wakes_accept(rdma_address):
     with rdmapy.listen(rdma_address, 0) as listener, in_thread(listener.accept) as accepting:
         with pytest.raises(TimeoutError):

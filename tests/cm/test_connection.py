@@ -88,6 +88,7 @@ def test_a_slow_receiver_holds_the_sender_back_and_loses_nothing(rdma_address):
         assert client.qp.query().min_rnr_timer == server.qp.query().min_rnr_timer == 12
 
 
+@pytest.mark.concurrency
 def test_threads_share_a_connection_without_loss(rdma_address):
     with connected(rdma_address, server={"recv_depth": 4}) as (client, server):
         received = []
@@ -176,6 +177,7 @@ def test_a_killed_peer_ends_a_blocked_receive_and_a_blocked_send(rdma_address):
                 assert isinstance(sending.exception(WAIT), rdmapy.Disconnected)
 
 
+@pytest.mark.concurrency
 def test_close_wakes_a_blocked_receiver(rdma_pair):
     client, _ = rdma_pair
     with in_thread(client.recv) as receiving:
@@ -184,6 +186,7 @@ def test_close_wakes_a_blocked_receiver(rdma_pair):
         assert isinstance(receiving.exception(WAIT), rdmapy.ClosedError)
 
 
+@pytest.mark.concurrency
 def test_ctrl_c_interrupts_a_receive_and_the_connection_goes_on(rdma_pair):
     client, server = rdma_pair
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
@@ -252,6 +255,7 @@ def test_closing_the_domain_closes_its_connections(rdma_address):
             server.recv(timeout=WAIT)
 
 
+@pytest.mark.concurrency
 def test_a_dropped_connection_is_closed_with_a_warning(rdma_address):
     with no_leaks(), rdmapy.listen(rdma_address, 0) as listener:
         with in_thread(listener.accept, timeout=WAIT) as accepting:
@@ -264,6 +268,7 @@ def test_a_dropped_connection_is_closed_with_a_warning(rdma_address):
             server.recv(timeout=WAIT)
 
 
+@pytest.mark.concurrency
 def test_a_forked_child_cannot_use_or_end_the_parents_connection(rdma_pair):
     client, server = rdma_pair
 

@@ -80,6 +80,7 @@ def test_a_c_client_gets_our_reject_data(listener):
         request.accept()
 
 
+@pytest.mark.concurrency
 def test_a_dropped_request_is_rejected(listener):
     with in_thread(rejection_of, *listener.address) as connecting:
         listener.get_request(timeout=WAIT)

@@ -99,6 +99,7 @@ def test_empty_entries_cost_no_memory(rdma_device):
     assert footprint(Table([0xFFFF, *[0] * 1000, 0x8001])) == footprint(Table([0xFFFF, 0x8001]))
 
 
+@pytest.mark.concurrency
 def test_sends_go_on_undisturbed_while_another_thread_changes_the_table(
     port, table, peer, rdma_address
 ):

@@ -120,6 +120,7 @@ def test_a_datagram_that_is_too_long_does_no_lasting_harm(port, peer, rdma_addre
 
 
 @pytest.mark.lab_only
+@pytest.mark.concurrency
 def test_responses_in_any_order_find_their_threads(port, peer, rdma_address, background):
     options = {"qp_number": peer.number, "retries": 0, "timeout": 20}
     asking = [

@@ -7,6 +7,8 @@ import rdmapy
 from rdmapy import ClosedError
 from tests.support.verbs import SOON, Rig, Task, in_child, wait_for_sleepers
 
+pytestmark = pytest.mark.concurrency
+
 
 def test_a_child_cannot_use_or_destroy_what_it_inherited(rig):
     memory = bytearray(5)

@@ -19,6 +19,8 @@ from tests.support.processes import run_python
 from tests.support.resources import no_leaks, resource_counts
 from tests.support.verbs import SOON, connect, forked, in_child
 
+pytestmark = pytest.mark.concurrency
+
 # What an object was made from or with stays readable.
 READABLE_WHEN_CLOSED = {"closed", "name", "device", "pd", "type", "size", "path"}
 

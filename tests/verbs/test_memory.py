@@ -162,6 +162,7 @@ def test_closing_a_queue_pair_lets_go_of_the_memory_of_its_work(rig):
 
 
 @forked
+@pytest.mark.concurrency
 def test_memory_that_is_dropped_in_flight_lives_until_its_work_is_read(rig):
     source, target = mmap.mmap(-1, 1 << 18), rig.buffer(1 << 18)
     source.write(b"m" * (1 << 18))

@@ -13,7 +13,7 @@ from rdmapy import ClosedError, CompletionError, QPState
 from tests.support.processes import wait_until
 from tests.support.verbs import SOON, Rig, Task, forked, gather, wait_for_sleepers
 
-pytestmark = pytest.mark.usefixtures("no_periodic_wakeups")
+pytestmark = [pytest.mark.concurrency, pytest.mark.usefixtures("no_periodic_wakeups")]
 
 
 def signal_when_asleep(cq, number):

@@ -34,6 +34,7 @@ def test_more_tasks_than_the_queue_holds_all_get_their_data(target):
 
 
 @pytest.mark.lab_only
+@pytest.mark.concurrency
 def test_other_tasks_run_during_a_load_and_cancelling_it_loses_the_controller(target):
     async def main():
         async with anvme.connect(target.address, subsystem=target.subsystem) as ctrl:

@@ -35,12 +35,14 @@ def test_closing_shuts_the_controller_down(ctrl):
         ns.read(0)
 
 
+@pytest.mark.concurrency
 def test_closing_wakes_a_thread_that_waits_for_an_event(ctrl):
     threading.Timer(0.1, ctrl.close).start()
     with pytest.raises(rdmapy.ClosedError):
         ctrl.get_event(timeout=10)
 
 
+@pytest.mark.concurrency
 def test_a_dropped_controller_warns_and_leaks_nothing(target):
     with no_leaks():
         ctrl = connect(target)
@@ -48,6 +50,7 @@ def test_a_dropped_controller_warns_and_leaks_nothing(target):
             del ctrl
 
 
+@pytest.mark.concurrency
 def test_a_forked_child_cannot_use_or_harm_the_controller(ctrl):
     ns = ctrl.namespace(1)
     if (pid := os.fork()) == 0:

@@ -98,6 +98,7 @@ def test_each_io_can_have_a_key_that_the_target_invalidates(target):
         assert (pool.stats.remote_invalidations, pool.stats.in_use) == (4, 0)
 
 
+@pytest.mark.concurrency
 def test_threads_share_a_queue_of_depth_one(target):
     with connect(target, queue_depth=1) as ctrl, ThreadPoolExecutor(4) as threads:
         ns = ctrl.namespace(1)

@@ -95,6 +95,7 @@ def test_a_namespace_takes_the_lowest_free_id_of_its_subsystem(make):
     assert third._uuid != first._uuid == make().namespaces[0]._uuid
 
 
+@pytest.mark.concurrency
 def test_a_target_that_is_dropped_unclosed_warns():
     with pytest.warns(ResourceWarning, match="NVMe target"):
         nvme.Target("192.0.2.1")
