@@ -1,5 +1,6 @@
 """Describes the public API as docs/api.md, which `tools/reference` writes."""
 
+import collections
 import dataclasses
 import enum
 import importlib
@@ -37,6 +38,10 @@ def _default(value):
 
 
 def signature(function):
+    # A field has its annotation as it was written. From Python 3.14, `__init__` has its value.
+    fields = dataclasses.fields(function) if dataclasses.is_dataclass(function) else ()
+    written = {field.name: field.type for field in fields}
+
     def annotation(text):
         if not isinstance(text, str):
             return inspect.Parameter.empty
@@ -44,7 +49,10 @@ def signature(function):
 
     whole = inspect.signature(function)
     parameters = [
-        each.replace(annotation=annotation(each.annotation), default=_default(each.default))
+        each.replace(
+            annotation=annotation(written.get(each.name, each.annotation)),
+            default=_default(each.default),
+        )
         for each in whole.parameters.values()
         if each.name not in ("self", "cls") and not each.name.startswith("_")
     ]
@@ -53,18 +61,15 @@ def signature(function):
 
 
 def members(kind):
-    """The public methods and properties that rdmapy's own classes give `kind`."""
+    """The public methods and properties that rdmapy's own classes, C ones too, give `kind`."""
     found = {}
     for base in reversed(kind.__mro__):
-        if base.__module__.startswith("rdmapy") and "_native" not in base.__module__:
+        if base.__module__.startswith("rdmapy"):
             found.update(
                 (name, member)
                 for name, member in vars(base).items()
                 if (not name.startswith("_") or name in SPECIAL)
-                and (
-                    inspect.isfunction(member)
-                    or isinstance(member, property | classmethod | staticmethod)
-                )
+                and (inspect.isroutine(member) or isinstance(member, property))
             )
     return sorted(found.items())
 
@@ -74,7 +79,7 @@ def heading(name, thing):
         returns = thing.fget.__annotations__.get("return")
         return f"{name}: {returns}" if returns else name
     thing = getattr(thing, "__func__", thing)
-    if inspect.isfunction(inspect.unwrap(thing)):
+    if inspect.isroutine(inspect.unwrap(thing)):
         prefix = "async " if inspect.iscoroutinefunction(thing) else ""
         return f"{prefix}{name}{signature(thing)}"
     if isinstance(thing, type) and (
@@ -106,8 +111,23 @@ def prose(thing):
     return re.sub(r"^    ([\w.]+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.MULTILINE)
 
 
+def index():
+    """A paragraph for each module. An anchor is its heading's text, and a number if that recurs."""
+    seen = collections.Counter()
+
+    def link(title):
+        slug = re.sub(r"[^\w-]", "", title.lower())
+        seen[slug] += 1
+        return f"[{title}](#{slug}" + (f"-{seen[slug] - 1})" if seen[slug] > 1 else ")")
+
+    for module, things in exported():
+        yield f"**{link(module.__name__)}**\n" + ",\n".join(link(name) for name, _ in things)
+
+
 def reference_parts():
     yield "# API reference\n\nBuilt from the docstrings by `tools/reference`."
+    yield "## Index"
+    yield from index()
     for module, things in exported():
         yield f"## {module.__name__}\n\n{prose(module)}"
         for name, thing in things:
