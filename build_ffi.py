@@ -11,10 +11,9 @@ ffi = FFI()
 for declarations in ("libibverbs.h", "librdmacm.h", "exports.h"):
     ffi.cdef((HERE / NATIVE / declarations).read_text())
 
-# One translation unit, so that the compiler can inline across the data path.
 ffi.set_source(
     "rdmapy._native._cffi",
-    "".join(f'#include "{name}"\n' for name in ("completion.c", "post.c", "objects.c", "events.c")),
+    '#include "module.c"',
     include_dirs=[str(NATIVE)],
     depends=sorted(str(NATIVE / path.name) for path in (HERE / NATIVE).glob("*.[ch]")),
     libraries=["ibverbs", "rdmacm"],

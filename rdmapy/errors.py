@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import errno as _errno
-import os
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._base.reject_reason import RejectReason
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
-
     from rdmapy.verbs.enums import CompletionStatus, QPState
     from rdmapy.verbs.work import Work
 
@@ -70,13 +67,6 @@ class VerbsError(RdmaError, OSError):
     def __init__(self, message: str, *, errno: int | None = None) -> None:
         super().__init__(message)
         self.errno = errno
-
-    @classmethod
-    def _from_errno(cls, errno: int, action: str, advice: str = "") -> Self:
-        """An error that reads "cannot <action>: <what errno means>. <advice>"."""
-        name = _errno.errorcode.get(errno, f"errno {errno}")
-        message = f"cannot {action}: {os.strerror(errno)} ({name}). {advice}"
-        return cls(message.rstrip(), errno=errno)
 
 
 class RegistrationError(VerbsError):

@@ -5,8 +5,6 @@ import ast
 from tests.support.processes import ROOT
 
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "rdmapy").rglob("*.py"))
-# These still reach into the transport core.
-KNOWN = {"rdmapy/aio/nvme_members.py: _AsyncContext", "rdmapy/nvme/target/task.py: _pack_native"}
 
 
 def is_private(name):
@@ -27,7 +25,7 @@ def test_no_module_imports_a_private_name_of_another():
         for alias in node.names
         if is_private(alias.name)
     }
-    assert found <= KNOWN
+    assert found == set()
 
 
 def test_only_core_of_is_excused_from_the_rule_on_private_members():

@@ -1,4 +1,8 @@
-"""The one way from a public object to the internal object behind it."""
+"""The one way from a public object to its inside.
+
+A public class has no plain-named member that is not public. What other modules need of it is on an
+internal object, its core.
+"""
 
 from __future__ import annotations
 

@@ -10,10 +10,11 @@ import errno
 import os
 import resource
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rdmapy._base import sysfs
 from rdmapy._base.sysfs import SysfsPort
+from rdmapy.errors import VerbsError
 
 _NODES = "/dev/infiniband"
 _CAP_IPC_LOCK = 14
@@ -272,3 +273,12 @@ def sentences(diagnosis: Diagnosis | str) -> str:
 
 def _process_status(field: str) -> str:
     return next(iter(sysfs.read("/proc/self/status").partition(f"\n{field}:")[2].split()), "")
+
+
+_E = TypeVar("_E", bound=VerbsError)
+
+
+def errno_error(kind: type[_E], code: int, action: str, advice: str = "") -> _E:
+    """An error that reads "cannot <action>: <what the code means>. <advice>"."""
+    name = errno.errorcode.get(code, f"errno {code}")
+    return kind(f"cannot {action}: {os.strerror(code)} ({name}). {advice}".rstrip(), errno=code)

@@ -159,6 +159,11 @@ class Record:
         cls._codec = None
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
+    @classmethod
+    def _make_codec(cls) -> _Codec:
+        cls._codec = codec = _Codec(cls, cls._byte_order)
+        return codec
+
     def pack(self) -> bytes:
         """The `SIZE` bytes of the wire form.
 
@@ -166,7 +171,7 @@ class Record:
             ValueError: a field does not fit. The message names it.
             TypeError: a field has the wrong type. The message names it.
         """
-        codec = self._codec or _Codec(type(self))
+        codec = self._codec or self._make_codec()
         try:
             return codec.pack(self)
         except (ValueError, TypeError, AttributeError, OverflowError, struct.error):
@@ -181,7 +186,7 @@ class Record:
             FormatError: there are too few bytes, or they are not such a record.
         """
         try:
-            record: Self = (cls._codec or _Codec(cls)).unpack(data)
+            record: Self = (cls._codec or cls._make_codec()).unpack(data)
         except struct.error:
             raise FormatError(
                 f"{cls.__name__} needs {cls.SIZE} bytes, but got {memoryview(data).nbytes}"
@@ -191,11 +196,30 @@ class Record:
         return record
 
 
+def place_of(kind: type[Record], name: str) -> tuple[int, int, int]:
+    """The offset, size and mask of a field, for C. It must be little-endian and in one piece."""
+    (piece,) = kind.__dataclass_fields__[name].metadata["wire"].pieces
+    return piece.offset, piece.size, (1 << piece.width) - 1 << piece.shift
+
+
+def struct_of(kind: type[Record], *names: str) -> struct.Struct:
+    """Moves only these fields of a little-endian record, at a fraction of the record's cost.
+
+    Name them in the order of their offsets. One of a size that `struct` lacks comes as bytes.
+    """
+    codes, end = "<", 0
+    for name in names:
+        offset, size, _ = place_of(kind, name)
+        codes += f"{offset - end}x{_STRUCT_CODES.get(size, f'{size}s')}"
+        end = offset + size
+    return struct.Struct(f"{codes}{kind.SIZE - end}x")
+
+
 class _Codec:
     """Straight-line functions for one record class. Unpacking does not run `__init__`."""
 
-    def __init__(self, kind: type[Record]) -> None:
-        self._kind = kind
+    def __init__(self, kind: type[Record], order: str) -> None:
+        self._kind, self._order = kind, order
         self._fields: dict[str, _Field] = {
             field.name: field.metadata["wire"] for field in dataclasses.fields(kind)
         }
@@ -203,7 +227,7 @@ class _Codec:
         layout = self._build_struct()
         scope: dict[str, Any] = {
             "kind": kind,
-            "order": kind._byte_order,
+            "order": order,
             "join": layout.pack,
             "split": layout.unpack_from,
             "new": object.__new__,
@@ -214,7 +238,6 @@ class _Codec:
         exec(self._pack_source() + self._unpack_source(), scope)
         self.pack: Callable[[Record], bytes] = scope["pack"]
         self.unpack: Callable[[object], Any] = scope["unpack"]
-        kind._codec = self
 
     def _find_words(self) -> dict[range, bool]:
         """The byte ranges that `struct` moves, and whether each is an integer."""
@@ -239,7 +262,7 @@ class _Codec:
         return dict(words)
 
     def _shift(self, piece: _Piece, word: range) -> int:
-        if self._kind._byte_order == "little":
+        if self._order == "little":
             return piece.shift + 8 * (piece.offset - word.start)
         return piece.shift + 8 * (word.stop - piece.offset - piece.size)
 
@@ -251,7 +274,7 @@ class _Codec:
         return [w for w, integer in self._words.items() if integer and len(w) not in _STRUCT_CODES]
 
     def _build_struct(self) -> struct.Struct:
-        codes, end = "<" if self._kind._byte_order == "little" else ">", 0
+        codes, end = "<" if self._order == "little" else ">", 0
         for word, is_integer in self._words.items():
             code = _STRUCT_CODES.get(len(word)) if is_integer else None
             codes += f"{word.start - end}x{code or f'{len(word)}s'}"

@@ -1,21 +1,26 @@
 """Exchanges, and the blocking way to drive them. `rdmapy.aio` has the other way.
 
 An exchange is a generator that checks for what it needs, and yields a signal and a deadline when it
-has to wait. It may be resumed early, so it checks again; it raises its own time-out. Ctrl-C and
+has to wait. It may be resumed early, so it checks again; it raises its own time-out. What it
+collects itself does not wake it, so it checks after that. Ctrl-C and
 cancellation reach it as GeneratorExit.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import math
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar
 
+_P = ParamSpec("_P")
+_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
 # A signal that lands just before a sleep, or on another thread, does not end the sleep.
@@ -26,20 +31,65 @@ class Sleeper(Protocol):
     def wake(self) -> None: ...
 
 
+class Waker:
+    """A descriptor that `wake` makes readable. It lives for as long as anyone could write to it."""
+
+    fd = -1
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+    def wake(self) -> None:
+        os.eventfd_write(self.fd, 1)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # a wait in a signal handler got there first
+            os.eventfd_read(self.fd)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.fd >= 0:
+            close(self.fd)
+
+
+class _PerThread(threading.local):
+    def __getattr__(self, name: str) -> Waker:
+        self.sleeper = Waker()
+        return self.sleeper
+
+
+per_thread = _PerThread()
+os.register_at_fork(after_in_child=lambda: vars(per_thread).clear())
+
+
 class Signal:
     """Something to wait on. Whoever changes what a waiter checks calls `notify` afterwards."""
 
     def __init__(self) -> None:
         self.sleepers: list[Sleeper] = []
+        self.notifications = 0
 
     def notify(self) -> None:
         """Wake every waiter. Safe in any thread, a finalizer or a signal handler."""
+        self.notifications += 1
         for sleeper in self.sleepers[:]:
             sleeper.wake()
 
-    def sleep(self, wake_fd: int, milliseconds: int) -> None:
-        """Block until `wake_fd` is written to, or for that long, or less."""
-        sleep_on(wake_fd, None, milliseconds)
+    def sleep(self, seen: int, seconds: float, /) -> None:
+        """Block for that long or less, unless `notifications` has moved on from `seen`."""
+        self._sleep_on(None, seen, seconds)
+
+    def _sleep_on(self, fd: int | None, seen: int, seconds: float) -> None:
+        waker, poller = per_thread.sleeper, select.poll()
+        poller.register(waker.fd, select.POLLIN)
+        if fd is not None:
+            poller.register(fd, select.POLLIN)
+        try:
+            self.sleepers.append(waker)
+            ready = poller.poll(int(seconds * 1000) + 1) if self.notifications == seen else []
+        finally:
+            self.sleepers.remove(waker)
+        if (waker.fd, select.POLLIN) in ready:
+            waker.clear()
 
     def descriptor(self) -> contextlib.AbstractContextManager[int | None]:
         """For an event loop: a descriptor to watch as well, kept open inside the context."""
@@ -54,16 +104,6 @@ class Signal:
 
 
 Exchange: TypeAlias = Generator[tuple[Signal, float], None, _T]
-
-
-def sleep_on(wake_fd: int, other_fd: int | None, milliseconds: int) -> None:
-    poller = select.poll()
-    poller.register(wake_fd, select.POLLIN)
-    if other_fd is not None:
-        poller.register(other_fd, select.POLLIN)
-    if (wake_fd, select.POLLIN) in poller.poll(milliseconds):
-        with contextlib.suppress(BlockingIOError):  # a wait in a signal handler got there first
-            os.eventfd_read(wake_fd)
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -91,57 +131,63 @@ def pause(deadline: float) -> Exchange[None]:
     yield from until(lambda: False, Signal(), deadline)
 
 
-class _ThreadSleeper:
-    __slots__ = ("fd", "thread")
-
-    def __init__(self) -> None:
-        self.fd = -1
-        self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self.thread = threading.get_ident()
-
-    def wake(self) -> None:
-        if self.thread != threading.get_ident():
-            os.eventfd_write(self.fd, 1)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
+def _storing(exchange: Exchange[_T], outcome: list[Any]) -> Exchange[None]:
+    outcome[0] = yield from exchange
 
 
-class _PerThread(threading.local):
-    sleeper: _ThreadSleeper | None = None
+_exchanges: dict[Callable[..., Any], Callable[..., Exchange[Any]]] = {}
 
 
-_per_thread = _PerThread()
-os.register_at_fork(after_in_child=lambda: setattr(_per_thread, "sleeper", None))
+def blocking(exchange: Callable[_P, Exchange[_T]]) -> Callable[_P, _T]:
+    """Make a function that runs `exchange` to its end. `exchange_of` gives the original back."""
+
+    @functools.wraps(exchange)
+    def call(*arguments: _P.args, **options: _P.kwargs) -> _T:
+        outcome: list[Any] = [None]
+        steps = _storing(exchange(*arguments, **options), outcome)
+        watched, seen = None, 0
+        try:
+            # Nothing is called once the loop has ended, so no signal handler can lose the result.
+            for signal, deadline in steps:
+                # A new signal may have been notified since the exchange looked, which looks again.
+                if signal is watched and (seconds := deadline - time.monotonic()) > 0:
+                    signal.sleep(seen, min(seconds, _LONGEST_SLEEP))
+                watched, seen = signal, signal.notifications
+        except BaseException:
+            steps.close()
+            raise
+        return outcome[0]  # type: ignore[no-any-return]
+
+    signature = inspect.signature(exchange)
+    result = signature.return_annotation.removeprefix("Exchange[").removesuffix("]")
+    call.__annotations__ = {**exchange.__annotations__, "return": result}
+    vars(call)["__signature__"] = signature.replace(return_annotation=result)
+    _exchanges[call] = exchange
+    return call
 
 
-def run(exchange: Exchange[_T]) -> _T:
+@blocking
+def run(exchange: Exchange[_T]) -> Exchange[_T]:
     """Drive `exchange` to its end, blocking this thread."""
-    watched = sleeper = None
-    try:
-        while True:
-            signal, deadline = next(exchange)
-            if sleeper is None:
-                sleeper = _per_thread.sleeper = _per_thread.sleeper or _ThreadSleeper()
-            if signal is watched:
-                seconds = min(deadline - time.monotonic(), _LONGEST_SLEEP)
-                if seconds > 0:
-                    signal.sleep(sleeper.fd, int(seconds * 1000) + 1)
-                continue
-            # A notification may have come since the exchange looked, so it looks once more.
-            if watched is not None:
-                watched.sleepers.remove(sleeper)
-            watched = signal
-            signal.sleepers.append(sleeper)
-    except StopIteration as finished:
-        result: _T = finished.value
-        return result
-    except BaseException:
-        exchange.close()
-        if watched is not None:
-            watched.notify()  # we may have taken an event that was meant for another waiter
-        raise
-    finally:
-        if watched is not None and sleeper is not None and sleeper in watched.sleepers:
-            watched.sleepers.remove(sleeper)
+    return exchange
+
+
+def blocking_form_of(exchange: Callable[..., Exchange[Any]]) -> Callable[[_F], _F]:
+    """For a call too frequent for `blocking`: it lingers in C, and leaves the rest to `exchange`.
+
+    That takes the same arguments, with a `deadline` in place of the `timeout`, and has no defaults.
+    """
+
+    def link(function: _F) -> _F:
+        def start(*arguments: object, **options: Any) -> Exchange[Any]:
+            options = {**(function.__kwdefaults__ or {}), **options}
+            return exchange(*arguments, deadline=deadline_after(options.pop("timeout")), **options)
+
+        _exchanges[function] = start
+        return function
+
+    return link
+
+
+def exchange_of(function: Callable[_P, _T]) -> Callable[_P, Exchange[_T]]:
+    return _exchanges[function]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import errno
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
-from rdmapy._base.host import explain_locked_memory, explain_missing_extension
+from rdmapy._base.host import errno_error, explain_missing_extension
 from rdmapy.errors import RdmaUnavailable, VerbsError
 
 Pointer: TypeAlias = Any
@@ -20,7 +21,7 @@ class _Unavailable:
         self._error = error
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
-        def refuse(*arguments: object) -> NoReturn:
+        def refuse(*arguments: object, **options: object) -> NoReturn:
             raise RdmaUnavailable(explain_missing_extension(self._error)) from self._error
 
         return refuse
@@ -32,6 +33,8 @@ try:
     _extension = importlib.import_module("rdmapy._native._cffi")
     ffi, lib = _extension.ffi, _extension.lib
 except ImportError as _error:
+    if any(os.strerror(code) in str(_error) for code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)):
+        raise  # that may pass, and then the next use imports this again
     ffi = lib = _Unavailable(_error)
 
 
@@ -43,17 +46,7 @@ def error_number(result: int) -> int:
 def check(result: int, action: str) -> None:
     """Raise VerbsError unless `result` is 0."""
     if result:
-        raise VerbsError._from_errno(error_number(result), action)
-
-
-def created(pointer: Pointer, action: str) -> Pointer:
-    """Raise VerbsError if `pointer` is NULL."""
-    if not pointer:
-        code = error_number(-1)
-        # An adapter's queues are pinned, and count towards the limit as regions do.
-        advice = explain_locked_memory() if code == errno.ENOMEM else ""
-        raise VerbsError._from_errno(code, action, advice)
-    return pointer
+        raise errno_error(VerbsError, error_number(result), action)
 
 
 def address_of(pointer: Pointer) -> int:

@@ -190,8 +190,9 @@ static uint64_t now_ns(void)
 	return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
-/* Returns on finished work, a wake-up, a signal or the timeout. The caller keeps the CQ open. */
-static void rp_cq_sleep(struct rp_cq *cq, int wake_fd, int timeout_ms)
+/* Returns true if work has finished, and false on a wake-up, a signal or the timeout. The caller
+ * keeps the CQ open. */
+static bool rp_cq_sleep(struct rp_cq *cq, int wake_fd, int timeout_ms)
 {
 	struct pollfd fds[] = {{cq->cq->channel->fd, POLLIN}, {wake_fd, POLLIN}};
 	uint64_t wakeups;
@@ -199,17 +200,28 @@ static void rp_cq_sleep(struct rp_cq *cq, int wake_fd, int timeout_ms)
 	if (cq->spin_ns)
 		for (uint64_t end = now_ns() + cq->spin_ns; now_ns() < end;)
 			if (has_finished_work(cq, false))
-				return;
+				return true;
 
 	/* Twice, because the first event may be left over from work that is long done. */
 	for (int round = 0; round < 2; round++) {
-		if (rp_cq_arm(cq) || poll(fds, 2, timeout_ms) <= 0)
-			return;
+		if (rp_cq_arm(cq))
+			return true;
+		if (poll(fds, 2, timeout_ms) <= 0)
+			return false;
 		if (fds[0].revents)
 			rp_cq_take_event(cq);
 		if (fds[1].revents && read(wake_fd, &wakeups, sizeof wakeups))
-			return;
+			return false;
 	}
+	return has_finished_work(cq, false);
+}
+
+static int rp_destroy_channel(struct ibv_comp_channel *channel)
+{
+	int fd = channel->fd;
+
+	/* A removed device's CQ stays counted, which makes the first call refuse. */
+	return ibv_destroy_comp_channel(channel) ? close(fd) : 0;
 }
 
 /* Refuses further posts. Some providers discard a destroyed QP's completions, so save them. */
@@ -249,14 +261,14 @@ static void rp_queue_flush(struct rp_queue *queue)
 }
 
 /* Whether neither `work` nor anything posted after it will produce a completion. */
-static bool rp_queue_is_silent(struct rp_queue *queue, uintptr_t work)
+static bool rp_queue_is_silent(struct rp_queue *queue, void *work)
 {
 	bool silent = false;
 
 	if (!rp_lock(queue->cq))
 		return false;
 	for (struct rp_slot *slot = queue->newest; slot && !slot->signaled; slot = slot->previous)
-		silent |= (uintptr_t)slot->work == work;
+		silent |= slot->work == work;
 	rp_unlock(queue->cq);
 	return silent;
 }

@@ -42,7 +42,6 @@ enum rp_refusal {
 	RP_BACKLOGGED = -13,
 };
 
-/* Read by verbs/work.py. */
 struct rp_details {
 	uint32_t status, vendor_error, length, index, flags, immediate, qp_number, source_qp;
 	uint16_t source_lid;
@@ -84,8 +83,24 @@ struct rp_queue {
 	bool is_send, is_datagram, failed;
 };
 
+struct rp_buffer {
+	uint64_t address, length;
+	uint32_t lkey, rkey;
+	uint32_t domain; /* doubled, plus one if the device may write */
+};
+
+struct rp_request {
+	uint8_t opcode;
+	uint8_t flags; /* as in verbs, but IBV_SEND_SIGNALED is inverted */
+	uint32_t immediate; /* or a key */
+	unsigned long long operands[3];
+	struct rp_buffer remote;
+	uint32_t count;
+	const struct rp_buffer *buffers;
+};
+
+/* A chain of requests, built and not yet posted. */
 struct rp_batch {
-	struct rp_queue *queue;
 	struct ibv_send_wr *requests;
 	struct ibv_sge *entries;
 	uint64_t length;
@@ -121,8 +136,5 @@ static inline void rp_free_slot(struct rp_cq *cq, struct rp_slot *slot)
 	slot->next = cq->free;
 	cq->free = slot;
 }
-
-static void rp_finish_late(struct rp_slot *slot);
-static void rp_flush(struct rp_queue *queue);
 
 #endif

@@ -17,6 +17,7 @@ struct rp_device_event {
 };
 
 struct rp_cm_event {
+	bool is_new; /* until Python has made its own event of it */
 	int type, status;
 	uintptr_t token, listener_token;
 	struct rdma_cm_id *id; /* of a connect request only, which hands over a new id */
@@ -82,7 +83,7 @@ static int rp_get_cm_event(struct rdma_event_channel *channel, struct rp_cm_even
 
 	if (rdma_get_cm_event(channel, &event))
 		return errno ?: EIO;
-	*copy = (struct rp_cm_event){.type = event->event, .status = event->status};
+	*copy = (struct rp_cm_event){.is_new = true, .type = event->event, .status = event->status};
 	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
 		copy->listener_token = (uintptr_t)event->listen_id->context;
 		copy->id = event->id;
@@ -106,4 +107,22 @@ static int rp_get_cm_event(struct rdma_event_channel *channel, struct rp_cm_even
 	}
 	rdma_ack_cm_event(event);
 	return 0;
+}
+
+/* These two return the id, so that a handle can take it in the same step. */
+
+static struct rdma_cm_id *rp_create_cm_id(struct rdma_event_channel *channel, uintptr_t token,
+					  int space)
+{
+	struct rdma_cm_id *id;
+
+	return rdma_create_id(channel, &id, (void *)token, space) ? NULL : id;
+}
+
+static struct rdma_cm_id *rp_take_cm_id(struct rp_cm_event *copy)
+{
+	struct rdma_cm_id *id = copy->id;
+
+	copy->id = NULL;
+	return id;
 }

@@ -24,31 +24,21 @@ struct rp_queue {
 	...;
 };
 
-struct rp_batch {
-	struct rp_queue *queue;
-	struct ibv_send_wr *requests;
-	struct ibv_sge *entries;
-	...;
-};
-struct ibv_send_wr { ...; };
-struct ibv_sge { ...; };
-
-void rp_make_types(uintptr_t list);
+void rp_export(uintptr_t names);
 
 bool rp_cq_init(struct rp_cq *cq, struct ibv_cq *verbs_cq, uint32_t capacity, uint32_t spin_ns);
 void rp_cq_detach(struct rp_cq *cq);
 bool rp_cq_arm(struct rp_cq *cq);
 void rp_cq_take_event(struct rp_cq *cq);
-void rp_cq_sleep(struct rp_cq *cq, int wake_fd, int timeout_ms);
+int rp_destroy_channel(struct ibv_comp_channel *channel);
 
 void rp_queue_detach(struct rp_queue *queue);
 void rp_queue_flush(struct rp_queue *queue);
-bool rp_queue_is_silent(struct rp_queue *queue, uintptr_t work);
-int rp_batch_add(struct rp_batch *batch, const char *request);
 
 struct rp_device_event { int type; int port; uint32_t qp_number; uintptr_t token; ...; };
 
 struct rp_cm_event {
+	bool is_new;
 	int type;
 	int status;
 	uintptr_t token;
@@ -66,3 +56,5 @@ struct rp_cm_event {
 uintptr_t rp_new_token(void);
 int rp_get_device_event(struct ibv_context *context, struct rp_device_event *copy);
 int rp_get_cm_event(struct rdma_event_channel *channel, struct rp_cm_event *copy);
+struct rdma_cm_id *rp_create_cm_id(struct rdma_event_channel *channel, uintptr_t token, int space);
+struct rdma_cm_id *rp_take_cm_id(struct rp_cm_event *copy);

@@ -1,24 +1,9 @@
 /* The base classes of Buffer and Shelf, and the shelf's entries: lending registered memory, and
- * taking it back. Part of objects.c.
+ * taking it back.
  *
  * Python code can run wherever an object is made or freed or a method is called. Each function
  * does those things before or after it changes a shelf, never in between, so there are no locks.
  */
-
-#ifndef PyBUF_SIMPLE /* in the stable ABI from Python 3.11, and just the same in 3.10 */
-#define PyBUF_SIMPLE 0
-typedef struct {
-	void *buf;
-	PyObject *obj;
-	Py_ssize_t len, itemsize;
-	int readonly, ndim;
-	char *format;
-	Py_ssize_t *shape, *strides, *suboffsets;
-	void *internal;
-} Py_buffer;
-PyAPI_FUNC(int) PyObject_GetBuffer(PyObject *, Py_buffer *, int);
-PyAPI_FUNC(void) PyBuffer_Release(Py_buffer *);
-#endif
 
 enum { SIZE_CLASSES = 256, LONGEST_CHAIN_OF_VIEWS = 16 };
 
@@ -28,12 +13,15 @@ struct link {
 
 typedef struct {
 	PyObject_HEAD
-	PyObject *region, *handle, *address, *length, *local, *owner, *is_slice;
+	PyObject *region, *owner;
+	Hold *handle;
+	struct rp_buffer memory;
+	char is_slice;
 } Buffer;
 
 typedef struct {
-	PyObject_HEAD
-	PyObject *sleepers, *lease_name, *array_type;
+	Signal signal;
+	PyObject *lease_name, *array_type;
 	PyObject *entries; /* a dict that keeps them alive */
 	PyObject *index;   /* id(owner) -> its entries, sorted by kind and address, none inside another */
 	Py_ssize_t hits, evictions, idle, busy, idle_bytes, busy_bytes;
@@ -41,7 +29,7 @@ typedef struct {
 	struct link by_age, by_class[SIZE_CLASSES]; /* rings of the idle entries */
 } Shelf;
 
-typedef struct {
+typedef struct Entry {
 	PyObject_HEAD
 	Shelf *shelf;
 	PyObject *region, *parents, *owner, *owner_id, *extent;
@@ -53,26 +41,14 @@ typedef struct {
 } Entry;
 
 #define BUFFER_REFERENCES(apply, buffer) \
-	apply(buffer->region); apply(buffer->handle); apply(buffer->address); apply(buffer->length); \
-	apply(buffer->local); apply(buffer->owner); apply(buffer->is_slice)
+	apply(buffer->region); apply(buffer->handle); apply(buffer->owner)
 #define SHELF_REFERENCES(apply, shelf) \
-	apply(shelf->sleepers); apply(shelf->lease_name); apply(shelf->array_type); \
+	apply(shelf->signal.sleepers); apply(shelf->lease_name); apply(shelf->array_type); \
 	apply(shelf->entries); apply(shelf->index)
 #define ENTRY_REFERENCES(apply, entry) \
 	apply(entry->shelf); apply(entry->region); apply(entry->parents); apply(entry->owner); \
 	apply(entry->owner_id); apply(entry->extent)
 #define ENTRY_OF(link, member) ((Entry *)((char *)(link) - offsetof(Entry, member)))
-
-static PyTypeObject *entry_type, *buffer_class, *handle_class;
-static PyObject *memory_rank, *obj_name, *base_name;
-
-static int call(void *object, const char *method)
-{
-	PyObject *result = PyObject_CallMethod(object, method, NULL);
-
-	Py_XDECREF(result);
-	return result ? 0 : -1;
-}
 
 static inline void link_newest(struct link *ring, struct link *link)
 {
@@ -107,6 +83,28 @@ static inline void leave_idle(Entry *entry)
 	link_remove(&entry->by_class);
 	entry->shelf->idle--;
 	entry->shelf->idle_bytes -= entry->size;
+}
+
+static inline void leave_shelf(Entry *entry)
+{
+	if (!entry->leases++) {
+		leave_idle(entry);
+		entry->shelf->busy++;
+		entry->shelf->busy_bytes += entry->size;
+	}
+}
+
+static inline Hold *region_hold(Entry *entry)
+{
+	return (Hold *)PyTuple_GetItem(entry->parents, 0);
+}
+
+/* The entry of that size class that was last to become idle. */
+static inline Entry *newest_idle(Shelf *shelf, Py_ssize_t length)
+{
+	struct link *ring = ring_for(shelf, length);
+
+	return ring->older == ring ? NULL : ENTRY_OF(ring->older, by_class);
 }
 
 /* The index */
@@ -155,7 +153,7 @@ static int discard(Entry *entry)
 	Py_INCREF((PyObject *)entry);
 	entry->shelf->evictions++;
 	int error = PyDict_DelItem(entry->shelf->entries, (PyObject *)entry) ||
-		    call(PyTuple_GetItem(entry->parents, 0), "close");
+		    close_now(region_hold(entry));
 	Py_CLEAR(entry->owner);
 	Py_DECREF((PyObject *)entry);
 	return error;
@@ -198,8 +196,8 @@ static inline Buffer *blank_lease(Shelf *shelf, PyObject *lender)
 	Hold *hold = buffer ? (Hold *)PyType_GenericAlloc(handle_class, 0) : NULL;
 
 	if (hold) {
-		hold->closed = true;
-		buffer->handle = (PyObject *)hold;
+		hold->closed = hold->gone = true;
+		buffer->handle = hold;
 		hold->children = PyDict_New();
 	}
 	if (!hold || !hold->children) {
@@ -207,43 +205,33 @@ static inline Buffer *blank_lease(Shelf *shelf, PyObject *lender)
 		return NULL;
 	}
 	hold->name = ref(shelf->lease_name);
-	hold->pointer = ref(Py_None);
-	hold->rank = ref(memory_rank);
+	hold->rank = RANK_MEMORY;
 	hold->signal = ref(shelf);
 	buffer->owner = ref(lender);
-	buffer->is_slice = ref(Py_False);
 	return buffer;
 }
 
 /* Makes `buffer` a lease on `entry`. Gives None if there is no entry, or it has been closed. */
 static inline PyObject *lend(Buffer *buffer, Entry *entry, uint64_t address, Py_ssize_t length)
 {
-	Hold *hold = (Hold *)buffer->handle;
-	Hold *parent = entry ? (Hold *)PyTuple_GetItem(entry->parents, 0) : NULL;
+	Hold *hold = buffer->handle, *parent = entry ? region_hold(entry) : NULL;
 
 	if (!parent || parent->closed || (entry->retired && !entry->leases)) {
 		Py_DECREF((PyObject *)buffer);
 		return ref(Py_None);
 	}
-	struct rp_buffer part = entry->memory;
-	part.address = address;
-	part.length = length;
-	if (!(buffer->address = PyLong_FromUnsignedLongLong(address)) ||
-	    !(buffer->length = PyLong_FromSsize_t(length)) ||
-	    !(buffer->local = PyBytes_FromStringAndSize((char *)&part, sizeof part)) ||
-	    PyDict_SetItem(parent->children, (PyObject *)hold, Py_None)) {
+	if (PyDict_SetItem(parent->children, (PyObject *)hold, Py_None)) {
 		Py_DECREF((PyObject *)buffer);
 		return NULL;
 	}
 	buffer->region = ref(entry->region);
+	buffer->memory = entry->memory;
+	buffer->memory.address = address;
+	buffer->memory.length = length;
 	hold->parents = ref(entry->parents);
 	hold->destroy = ref(entry);
-	hold->closed = false;
-	if (!entry->leases++) {
-		leave_idle(entry);
-		entry->shelf->busy++;
-		entry->shelf->busy_bytes += entry->size;
-	}
+	hold->closed = hold->gone = false;
+	leave_shelf(entry);
 	return (PyObject *)buffer;
 }
 
@@ -253,7 +241,7 @@ static inline PyObject *count_hit(Shelf *shelf, PyObject *lease)
 	return lease;
 }
 
-static inline int end_lease(Entry *entry)
+static int end_lease(Entry *entry)
 {
 	Shelf *shelf = entry->shelf;
 
@@ -267,7 +255,11 @@ static inline int end_lease(Entry *entry)
 	link_newest(ring_for(shelf, entry->size), &entry->by_class);
 	shelf->idle++;
 	shelf->idle_bytes += entry->size;
-	return trim(shelf) || (PyList_Size(shelf->sleepers) && call(shelf, "notify"));
+	struct error first = {0};
+	notify(&first, &shelf->signal);
+	if (trim(shelf))
+		note(&first);
+	return raise_first(&first);
 }
 
 /* take(length, lender) */
@@ -283,8 +275,7 @@ static PyObject *shelf_take(Shelf *shelf, PyObject *const *arguments, Py_ssize_t
 	Buffer *buffer = blank_lease(shelf, arguments[1]);
 	if (!buffer)
 		return NULL;
-	struct link *ring = ring_for(shelf, length);
-	Entry *entry = ring->older == ring ? NULL : ENTRY_OF(ring->older, by_class);
+	Entry *entry = newest_idle(shelf, length);
 	return count_hit(shelf, lend(buffer, entry, entry ? entry->memory.address : 0, length));
 }
 
@@ -298,7 +289,7 @@ static PyObject *shelf_owner_of(Shelf *shelf, PyObject *memory)
 		if (!is_view && !(shelf->array_type &&
 				  PyObject_TypeCheck(owner, (PyTypeObject *)shelf->array_type)))
 			break;
-		PyObject *base = PyObject_GetAttr(owner, is_view ? obj_name : base_name);
+		PyObject *base = PyObject_GetAttr(owner, is_view ? names.obj : names.base);
 		if (base == Py_None) {
 			Py_DECREF(base);
 			break;
@@ -348,29 +339,36 @@ static PyObject *shelf_find(Shelf *shelf, PyObject *const *arguments, Py_ssize_t
 	return lease;
 }
 
-/* _add(region, (its handle,), packed struct rp_buffer) */
+/* add(memory, length, lender): an entry for the buffer `memory`, and with a length a lease on it. */
 static PyObject *shelf_add(Shelf *shelf, PyObject *arguments)
 {
-	PyObject *region, *parents, *packed;
+	PyObject *lender, *lease = NULL;
+	Buffer *memory, *buffer = NULL;
+	Py_ssize_t length;
 
-	if (!PyArg_ParseTuple(arguments, "OO!S", &region, &PyTuple_Type, &parents, &packed))
+	if (!PyArg_ParseTuple(arguments, "O!nO", buffer_class, &memory, &length, &lender))
 		return NULL;
 	Entry *entry = (Entry *)PyType_GenericAlloc(entry_type, 0);
 	if (!entry)
 		return NULL;
-	memcpy(&entry->memory, PyBytes_AsString(packed), sizeof entry->memory);
-	entry->shelf = (Shelf *)ref(shelf);
-	entry->region = ref(region);
-	entry->parents = ref(parents);
-	entry->size = entry->memory.length;
-	entry->leases = 1;
-	if (PyDict_SetItem(shelf->entries, (PyObject *)entry, Py_None)) {
-		Py_DECREF((PyObject *)entry);
-		return NULL;
+	if (!(entry->parents = PyTuple_Pack(1, memory->handle)) ||
+	    (length && !(buffer = blank_lease(shelf, lender))) ||
+	    PyDict_SetItem(shelf->entries, (PyObject *)entry, Py_None)) {
+		Py_XDECREF((PyObject *)buffer);
+	} else {
+		entry->shelf = ref(shelf);
+		entry->region = ref(memory->region);
+		entry->memory = memory->memory;
+		entry->size = memory->memory.length;
+		entry->leases = 1;
+		shelf->busy++;
+		shelf->busy_bytes += entry->size;
+		lease = buffer ? lend(buffer, entry, entry->memory.address, length) : ref(Py_None);
+		if (end_lease(entry))
+			Py_CLEAR(lease);
 	}
-	shelf->busy++;
-	shelf->busy_bytes += entry->size;
-	return (PyObject *)entry;
+	Py_DECREF((PyObject *)entry);
+	return lease;
 }
 
 static PyObject *shelf_round_up(Shelf *shelf, PyObject *argument)
@@ -453,44 +451,34 @@ static PyObject *entry_retire(Entry *entry, PyObject *unused)
 	return retire(entry) ? NULL : ref(Py_None);
 }
 
-static PyObject *entry_call(Entry *entry, PyObject *arguments, PyObject *keywords)
-{
-	return end_lease(entry) ? NULL : ref(Py_None);
-}
-
 /* Buffers */
 
 static inline Hold *hold_of(Buffer *buffer)
 {
 	if (!buffer->handle)
 		PyErr_SetString(PyExc_TypeError, "a buffer comes from a protection domain or a pool");
-	return (Hold *)buffer->handle;
+	return buffer->handle;
 }
 
-/* What Handle.close does, for a lease that nothing else needs. Python has the other cases. */
+/* A lease that nothing else needs ends here. Python has the other cases. */
 static PyObject *buffer_close(Buffer *buffer, PyObject *unused)
 {
+	struct error first = {0};
 	Hold *hold = hold_of(buffer);
 
 	if (!hold)
 		return NULL;
-	if (hold->closed || hold->users || buffer->is_slice != Py_False ||
-	    Py_TYPE(hold->destroy) != entry_type || PyDict_Size(hold->children))
+	if (hold->closed || hold->users || buffer->is_slice || !is_lease(hold) ||
+	    PyDict_Size(hold->children))
 		return PyObject_CallMethod((PyObject *)buffer, "_close", NULL);
-
-	Entry *entry = (Entry *)hold->destroy;
-	Hold *parent = (Hold *)PyTuple_GetItem(hold->parents, 0);
 	hold->closed = true;
-	hold->destroy = ref(Py_None);
-	int error = PyDict_DelItem(parent->children, (PyObject *)hold) || end_lease(entry) ||
-		    (parent->closed && call(parent, "settle"));
-	Py_DECREF((PyObject *)entry);
-	return error ? NULL : ref(Py_None);
+	destroy(&first, hold);
+	return none_unless(&first);
 }
 
 static PyObject *buffer_release(Buffer *buffer, PyObject *unused)
 {
-	if (buffer->handle && ((Hold *)buffer->handle)->closed)
+	if (buffer->handle && buffer->handle->closed)
 		return PyObject_CallMethod((PyObject *)buffer, "_refuse_release", NULL);
 	return buffer_close(buffer, NULL);
 }
@@ -499,7 +487,7 @@ static PyObject *buffer_enter(Buffer *buffer, PyObject *unused)
 {
 	Hold *hold = hold_of(buffer);
 
-	return !hold || (hold->closed && call(hold, "check_open")) ? NULL : ref(buffer);
+	return !hold ? NULL : hold->closed ? raise_closed(hold) : ref(buffer);
 }
 
 static PyObject *buffer_exit(Buffer *buffer, PyObject *const *arguments, Py_ssize_t count)
@@ -507,7 +495,7 @@ static PyObject *buffer_exit(Buffer *buffer, PyObject *const *arguments, Py_ssiz
 	return buffer_close(buffer, NULL);
 }
 
-static PyObject *buffer_address_of(PyObject *unused, PyObject *memory)
+static PyObject *memory_address(PyObject *unused, PyObject *memory)
 {
 	Py_buffer view;
 
@@ -521,11 +509,16 @@ static PyObject *buffer_address_of(PyObject *unused, PyObject *memory)
 static void buffer_finalize(Buffer *buffer)
 {
 	PyObject *type, *value, *traceback;
+	struct error first = {0};
 
-	if (buffer->is_slice != Py_False || !buffer->handle || ((Hold *)buffer->handle)->closed)
+	if (buffer->is_slice || !buffer->handle || buffer->handle->gone)
 		return;
 	PyErr_Fetch(&type, &value, &traceback);
-	if (call(buffer, "_dropped"))
+	if (buffer->handle->closed)
+		settle(&first, buffer->handle);
+	else
+		insist(&first, buffer, "_dropped", NULL);
+	if (raise_first(&first))
 		PyErr_WriteUnraisable((PyObject *)buffer);
 	PyErr_Restore(type, value, traceback);
 }
@@ -543,7 +536,7 @@ static PyObject *shelf_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
 		*ring = (struct link){ring, ring};
 	shelf->max_idle_bytes = shelf->max_bytes = shelf->max_entries = PY_SSIZE_T_MAX;
 	shelf->smallest = 1;
-	if (!((shelf->sleepers = PyList_New(0)) && (shelf->entries = PyDict_New()) &&
+	if (!((shelf->signal.sleepers = PyList_New(0)) && (shelf->entries = PyDict_New()) &&
 	      (shelf->index = PyDict_New())))
 		Py_CLEAR(shelf);
 	return (PyObject *)shelf;
@@ -552,8 +545,8 @@ static PyObject *shelf_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
 TRAVERSE(buffer, Buffer, BUFFER_REFERENCES)
 TRAVERSE(shelf, Shelf, SHELF_REFERENCES)
 TRAVERSE(entry, Entry, ENTRY_REFERENCES)
-DEALLOC(buffer, Buffer, BUFFER_REFERENCES)
-DEALLOC(shelf, Shelf, SHELF_REFERENCES)
+DEALLOC(buffer, Buffer, BUFFER_REFERENCES, )
+DEALLOC(shelf, Shelf, SHELF_REFERENCES, )
 
 static void entry_dealloc(Entry *entry)
 {
@@ -564,30 +557,21 @@ static void entry_dealloc(Entry *entry)
 	free_object(entry);
 }
 
-static PyObject *buffer_configure(PyObject *unused, PyObject *arguments)
-{
-	if (!PyArg_ParseTuple(arguments, "O!O!O", &PyType_Type, &buffer_class, &PyType_Type,
-			      &handle_class, &memory_rank))
-		return NULL;
-	Py_INCREF(arguments); /* for good */
-	obj_name = PyUnicode_InternFromString("obj");
-	base_name = PyUnicode_InternFromString("base");
-	return obj_name && base_name ? ref(Py_None) : NULL;
-}
-
 static PyType_Spec buffer_spec = SPEC(Buffer, Py_TPFLAGS_HAVE_GC,
 	{Py_tp_traverse, buffer_traverse},
 	{Py_tp_clear, buffer_clear},
 	{Py_tp_finalize, buffer_finalize},
 	{Py_tp_dealloc, buffer_dealloc},
 	{Py_tp_members, (PyMemberDef[]){
-		MEMBER(Buffer, "_region", region, T_OBJECT_EX, 0),
+		MEMBER(Buffer, "_core", region, T_OBJECT_EX, 0),
 		MEMBER(Buffer, "_handle", handle, T_OBJECT_EX, 0),
-		MEMBER(Buffer, "_address", address, T_OBJECT_EX, 0),
-		MEMBER(Buffer, "_length", length, T_OBJECT_EX, 0),
-		MEMBER(Buffer, "_local", local, T_OBJECT_EX, 0),
 		MEMBER(Buffer, "_owner", owner, T_OBJECT_EX, 0),
-		MEMBER(Buffer, "_is_slice", is_slice, T_OBJECT_EX, 0),
+		MEMBER(Buffer, "_is_slice", is_slice, T_BOOL, 0),
+		MEMBER(Buffer, "_address", memory.address, T_ULONGLONG, 0),
+		MEMBER(Buffer, "_length", memory.length, T_ULONGLONG, 0),
+		MEMBER(Buffer, "_lkey", memory.lkey, T_UINT, 0),
+		MEMBER(Buffer, "_rkey", memory.rkey, T_UINT, 0),
+		MEMBER(Buffer, "_domain", memory.domain, T_UINT, 0),
 		{0}}},
 	{Py_tp_methods, (PyMethodDef[]){
 		{"close", (PyCFunction)buffer_close, METH_NOARGS, "close($self, /)\n--\n\n"
@@ -596,8 +580,6 @@ static PyType_Spec buffer_spec = SPEC(Buffer, Py_TPFLAGS_HAVE_GC,
 		 "Like `close`, but a second release raises ClosedError."},
 		METHOD("__enter__", buffer_enter, METH_NOARGS),
 		METHOD("__exit__", buffer_exit, METH_FASTCALL),
-		METHOD("_address_of", buffer_address_of, METH_O | METH_STATIC),
-		METHOD("_configure", buffer_configure, METH_VARARGS | METH_STATIC),
 		{0}}});
 
 #define COUNTER(name, flags) MEMBER(Shelf, #name, name, T_PYSSIZET, flags)
@@ -607,7 +589,7 @@ static PyType_Spec shelf_spec = SPEC(Shelf, Py_TPFLAGS_HAVE_GC,
 	{Py_tp_traverse, shelf_traverse},
 	{Py_tp_dealloc, shelf_dealloc},
 	{Py_tp_members, (PyMemberDef[]){
-		MEMBER(Shelf, "sleepers", sleepers, T_OBJECT_EX, READONLY),
+		SIGNAL_MEMBERS,
 		MEMBER(Shelf, "entries", entries, T_OBJECT_EX, READONLY),
 		MEMBER(Shelf, "index", index, T_OBJECT_EX, READONLY),
 		MEMBER(Shelf, "lease_name", lease_name, T_OBJECT_EX, 0),
@@ -624,14 +606,16 @@ static PyType_Spec shelf_spec = SPEC(Shelf, Py_TPFLAGS_HAVE_GC,
 		METHOD("round_up", shelf_round_up, METH_O),
 		METHOD("evict_oldest", shelf_evict_oldest, METH_NOARGS),
 		METHOD("trim", shelf_trim, METH_NOARGS),
-		METHOD("_add", shelf_add, METH_VARARGS),
+		METHOD("add", shelf_add, METH_VARARGS),
 		{0}}});
 
 static PyType_Spec entry_spec = SPEC(Entry, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
 	{Py_tp_traverse, entry_traverse},
 	{Py_tp_dealloc, entry_dealloc},
-	{Py_tp_call, entry_call},
-	{Py_tp_members, (PyMemberDef[]){MEMBER(Entry, "extent", extent, T_OBJECT, READONLY), {0}}},
+	{Py_tp_members, (PyMemberDef[]){
+		MEMBER(Entry, "region", region, T_OBJECT, READONLY),
+		MEMBER(Entry, "extent", extent, T_OBJECT, READONLY),
+		{0}}},
 	{Py_tp_methods, (PyMethodDef[]){
 		METHOD("lend", entry_lend, METH_VARARGS),
 		METHOD("index", entry_index, METH_VARARGS),

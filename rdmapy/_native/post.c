@@ -1,26 +1,5 @@
-/* Checks packed requests, builds work requests from them, and posts those. */
+/* Checks requests, builds work requests from them, and posts those. */
 #include "datapath.h"
-
-/* Packed by verbs/buffer.py. */
-struct __attribute__((packed)) rp_buffer {
-	uint64_t address, length;
-	uint32_t lkey;
-	uint32_t domain; /* doubled, plus one if the device may write */
-};
-
-/* Packed by verbs/requests.py, and for speed also by nvme/target/task.py and fast_lane.py. */
-struct __attribute__((packed)) rp_request {
-	uint8_t opcode;
-	uint8_t flags; /* as in verbs, but IBV_SEND_SIGNALED is inverted */
-	uint16_t count;
-	uint32_t immediate; /* or a key */
-	uint64_t operands[3];
-	struct __attribute__((packed)) {
-		uint64_t address, length;
-		uint32_t rkey;
-	} remote;
-	struct rp_buffer buffers[];
-};
 
 #define BIT(opcode) (1u << (opcode))
 #define ATOMICS (BIT(IBV_WR_ATOMIC_CMP_AND_SWP) | BIT(IBV_WR_ATOMIC_FETCH_AND_ADD))
@@ -181,6 +160,14 @@ static inline bool flushed_at_once(struct rp_slot *slot)
 	return true;
 }
 
+__attribute__((cold, noinline)) static void rp_stop(struct rp_queue *queue)
+{
+	if (queue->qp)
+		ibv_modify_qp(queue->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+	queue->failed = true;
+	rp_flush(queue);
+}
+
 static inline int post_chain(struct rp_queue *queue, void *work, struct ibv_send_wr *chain,
 			     uint32_t count, uint32_t opcodes, int64_t length)
 {
@@ -211,10 +198,7 @@ static inline int post_chain(struct rp_queue *queue, void *work, struct ibv_send
 	if (refused == chain)
 		return give_back(slot, error);
 
-	/* The device has a part of the chain. Stopping it is the only way to get that back. */
-	ibv_modify_qp(queue->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
-	queue->failed = true;
-	rp_flush(queue);
+	rp_stop(queue); /* the only way to get back the part of the chain that the device has */
 	return 0;
 }
 
@@ -268,32 +252,31 @@ static int rp_post_recv(struct rp_queue *queue, void *work, const struct rp_requ
 	return error;
 }
 
-/* Appends a request. Only the last of a batch is signaled. */
-static int rp_batch_add(struct rp_batch *batch, const char *packed)
+/* Appends a request, unsignaled. Returns its length, or a refusal. */
+static inline int64_t rp_batch_add(struct rp_batch *batch, const struct rp_queue *queue,
+				   const struct rp_request *request)
 {
-	const struct rp_request *request = (const struct rp_request *)packed;
 	struct ibv_send_wr *wr = &batch->requests[batch->count];
-	int64_t length = build(batch->queue, request, wr, &batch->entries[batch->entries_used]);
+	int64_t length = build(queue, request, wr, &batch->entries[batch->entries_used]);
 
 	if (length < 0)
 		return length;
-	wr->send_flags |= IBV_SEND_SIGNALED;
-	if (batch->count++) {
+	wr->send_flags &= ~IBV_SEND_SIGNALED;
+	if (batch->count++)
 		wr[-1].next = wr;
-		wr[-1].send_flags &= ~IBV_SEND_SIGNALED;
-	}
 	batch->entries_used += wr->num_sge;
 	batch->length += length;
 	batch->opcodes |= BIT(request->opcode);
-	return 0;
+	return length;
 }
 
-static int rp_post_batch(struct rp_batch *batch, void *work)
+static inline int rp_post_batch(struct rp_batch *batch, struct rp_queue *queue, void *work,
+				bool signaled)
 {
-	struct rp_queue *queue = batch->queue;
-
 	if (!rp_lock(queue->cq))
 		return RP_CLOSED;
+	if (signaled)
+		batch->requests[batch->count - 1].send_flags |= IBV_SEND_SIGNALED;
 	int error = post_chain(queue, work, batch->requests, batch->count, batch->opcodes,
 			       batch->length);
 	rp_unlock(queue->cq);

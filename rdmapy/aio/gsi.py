@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from rdmapy import gsi
 from rdmapy._base.waiting import deadline_after
 from rdmapy.aio.driver import drive
-from rdmapy.aio.face import Face
+from rdmapy.aio.face import ClosableFace
 from rdmapy.errors import RdmaError
 from rdmapy.gsi.addresses import Address
 from rdmapy.gsi.port import (
@@ -23,7 +23,7 @@ from rdmapy.verbs.device import Device
 __all__ = ["GsiPort"]
 
 
-class GsiPort(Face[gsi.GsiPort]):
+class GsiPort(ClosableFace[gsi.GsiPort]):
     """`rdmapy.gsi.GsiPort` with `await`. Any number of tasks may use it at once."""
 
     def __init__(
@@ -50,26 +50,26 @@ class GsiPort(Face[gsi.GsiPort]):
     @property
     def partitions(self) -> tuple[gsi.Partition, ...]:
         """The entries of the table that have a queue pair, by rising index."""
-        return self._blocking.partitions
+        return self._core.partitions
 
     @property
     def pkeys(self) -> tuple[int, ...]:
         """The P_Keys that have a queue pair, by rising index."""
-        return self._blocking.pkeys
+        return self._core.pkeys
 
     @property
     def failures(self) -> dict[int, RdmaError]:
         """By index, why a valid entry has no queue pair."""
-        return self._blocking.failures
+        return self._core.failures
 
     @property
     def stats(self) -> gsi.GsiStats:
         """What has been sent, received and discarded."""
-        return self._blocking.stats
+        return self._core.stats
 
     def refresh(self) -> None:
         """Make the queue pairs match the table. This waits for no peer, so it is not awaited."""
-        self._blocking.refresh()
+        self._core.refresh()
 
     async def request(
         self,
@@ -85,7 +85,7 @@ class GsiPort(Face[gsi.GsiPort]):
         """Send `mad`, and return the response. After a cancellation, that is counted as late."""
         deadline = deadline_after(timeout)
         return await drive(
-            self._blocking._request(to, mad, pkey, pkey_index, qp_number, retries, deadline)
+            self._core._request(to, mad, pkey, pkey_index, qp_number, retries, deadline)
         )
 
     async def send(
@@ -101,22 +101,22 @@ class GsiPort(Face[gsi.GsiPort]):
     ) -> None:
         """Post `mad` once, as it is. Its completion must be read: see `poll_sends`."""
         deadline = deadline_after(timeout)
-        await drive(self._blocking._send(to, mad, pkey, pkey_index, qp_number, context, deadline))
+        await drive(self._core._send(to, mad, pkey, pkey_index, qp_number, context, deadline))
 
     def poll_sends(self) -> list[gsi.SendCompletion]:
         """The completions of `send`, in the order of posting. Never waits."""
-        return self._blocking.poll_sends()
+        return self._core.poll_sends()
 
     async def wait_sends(self, *, timeout: float | None = None) -> list[gsi.SendCompletion]:
         """Like `poll_sends`, but waits until there is one."""
-        return await drive(self._blocking._wait_sends(deadline_after(timeout)))
+        return await drive(self._core._wait_sends(deadline_after(timeout)))
 
     async def receive(self, *, timeout: float | None = None) -> gsi.Message:
         """The next message. If this is cancelled, the message stays for the next call."""
-        return await drive(self._blocking._receive(deadline_after(timeout)))
+        return await drive(self._core._receive(deadline_after(timeout)))
 
     async def reply(
         self, request: gsi.Message, mad: Mad, *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
         """Send `mad` back the way that `request` came, with its transaction id."""
-        await drive(self._blocking._reply(request, mad, deadline_after(timeout)))
+        await drive(self._core._reply(request, mad, deadline_after(timeout)))

@@ -5,28 +5,29 @@ Records, constants and errors are those of `rdmapy.nvme`.
 
 from __future__ import annotations
 
+from rdmapy._base.core import core_of
+from rdmapy._base.waiting import exchange_of
 from rdmapy.aio.driver import drive
-from rdmapy.aio.face import Face
-from rdmapy.aio.nvme_members import (
+from rdmapy.aio.face import (
+    ClosableFace,
+    Face,
     awaited,
     awaited_as,
     awaited_function,
+    awaited_function_as,
     called,
     called_as,
     opening,
     shared,
 )
 from rdmapy.nvme.host import controller, discovery, namespace, queue, request
-from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, exchange_of
+from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 
 __all__ = ["Controller", "Namespace", "Queue", "Request", "connect", "discover", "open_queue"]
 
 
-class Request:
+class Request(Face[request.Request]):
     """`rdmapy.nvme.Request` with `await`."""
-
-    def __init__(self, blocking: request.Request) -> None:
-        self._blocking = blocking
 
     command = shared(request.Request.command)
     queue_id = shared(request.Request.queue_id)
@@ -38,14 +39,11 @@ class Request:
 
     async def wait(self, *, check: bool = True, timeout: float | None = DEFAULT_TIMEOUT) -> Request:
         """Wait for the answer. If this is cancelled, the command is still outstanding."""
-        await drive(exchange_of(request.Request.wait)(self._blocking, check=check, timeout=timeout))
+        await drive(exchange_of(request.Request.wait)(self._core, check=check, timeout=timeout))
         return self
 
-    def __repr__(self) -> str:
-        return f"<asyncio {repr(self._blocking)[1:]}"
 
-
-class Queue(Face[queue.Queue]):
+class Queue(ClosableFace[queue.Queue]):
     """`rdmapy.nvme.Queue` with `await`."""
 
     queue_id = shared(queue.Queue.queue_id)
@@ -65,11 +63,8 @@ class Queue(Face[queue.Queue]):
     set_property = awaited(queue.Queue.set_property)
 
 
-class Namespace:
+class Namespace(Face[namespace.Namespace]):
     """`rdmapy.nvme.Namespace` with `await`. Tasks beyond the queue's depth wait for their turn."""
-
-    def __init__(self, blocking: namespace.Namespace) -> None:
-        self._blocking = blocking
 
     nsid = shared(namespace.Namespace.nsid)
     block_size = shared(namespace.Namespace.block_size)
@@ -90,11 +85,8 @@ class Namespace:
     run_load = awaited(namespace.Namespace.run_load)
     verify = awaited(namespace.Namespace.verify)
 
-    def __repr__(self) -> str:
-        return f"<asyncio {repr(self._blocking)[1:]}"
 
-
-class Controller(Face[controller.Controller]):
+class Controller(ClosableFace[controller.Controller]):
     """`rdmapy.nvme.Controller` with `await`. `async with` ends in `aclose`."""
 
     connected = shared(controller.Controller.connected)
@@ -106,12 +98,12 @@ class Controller(Face[controller.Controller]):
     @property
     def admin(self) -> Queue:
         """The admin queue, for raw commands and properties. A reconnect replaces it."""
-        return Queue(self._blocking.admin)
+        return Queue(self._core.admin)
 
     @property
     def io_queues(self) -> tuple[Queue, ...]:
         """The I/O queues that the controller granted, from id 1. A reconnect replaces them."""
-        return tuple(map(Queue, self._blocking.io_queues))
+        return tuple(map(Queue, self._core.io_queues))
 
     namespace = awaited_as(Namespace, controller.Controller.namespace)
     namespace_ids = awaited(controller.Controller.namespace_ids)
@@ -130,22 +122,22 @@ class Controller(Face[controller.Controller]):
 
     async def abort(self, request: Request, *, timeout: float | None = DEFAULT_TIMEOUT) -> bool:
         """Ask for a command to be aborted, and return whether it was. It is answered either way."""
-        inner = request._blocking if isinstance(request, Request) else request
+        inner = core_of(request) if isinstance(request, Request) else request
         abort = exchange_of(controller.Controller.abort)
-        return await drive(abort(self._blocking, inner, timeout=timeout))
+        return await drive(abort(self._core, inner, timeout=timeout))
 
     async def aclose(self) -> None:
         """Shut the controller down, and close it."""
-        await drive(exchange_of(controller.Controller.close)(self._blocking))
+        await drive(exchange_of(controller.Controller.close)(self._core))
 
     def close(self) -> None:
         """Close it at once, with no shutdown."""
-        self._blocking._handle.close()
+        core_of(self._core).handle.close()
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
 
-connect = opening(Controller, controller.connect)
-open_queue = opening(Queue, queue.open_queue)
+connect = opening(awaited_function_as(Controller, controller.connect))
+open_queue = opening(awaited_function_as(Queue, queue.open_queue))
 discover = awaited_function(discovery.discover)

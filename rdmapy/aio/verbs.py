@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar, overload
 
-from rdmapy._base.waiting import deadline_after
+from rdmapy._base.waiting import exchange_of
 from rdmapy.aio.driver import drive
 from rdmapy.cm.channel import CMChannel
 from rdmapy.cm.events import CMEvent
@@ -28,9 +28,9 @@ async def wait(
     After a cancellation the work is still in flight and holds its buffers; wait for it again.
     """
     if isinstance(target, Work):
-        return await drive(target._wait(deadline_after(timeout)))
+        return await drive(exchange_of(Work.wait)(target, timeout=timeout))
     if isinstance(target, CompletionQueue):
-        return await drive(target._wait(deadline_after(timeout)))
+        return await drive(exchange_of(CompletionQueue.wait)(target, timeout=timeout))
     raise TypeError(f"expected Work or a CompletionQueue, not {type(target).__name__}")
 
 
@@ -43,7 +43,7 @@ async def get_event(
 ) -> DeviceEvent | CMEvent:
     """`source.get_event()` for a device or a CM channel."""
     if isinstance(source, Device):
-        return await drive(source._get_event(deadline_after(timeout)))
+        return await drive(exchange_of(Device.get_event)(source, timeout=timeout))
     if isinstance(source, CMChannel):
-        return await drive(source._get_event(deadline_after(timeout)))
+        return await drive(exchange_of(CMChannel.get_event)(source, timeout=timeout))
     raise TypeError(f"expected a Device or a CMChannel, not {type(source).__name__}")

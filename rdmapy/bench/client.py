@@ -55,7 +55,7 @@ class Client:
             self.device, self.path_mtu = session.pd.device.name, session.qp.query().path_mtu
             self._remote = protocol.unpack_reply(session.name, session.private_data, largest)
             # On iWARP, the answer to a read is a write by the peer.
-            access = Access.REMOTE_WRITE if session.mailbox.id._is_iwarp else Access.NONE
+            access = Access.REMOTE_WRITE if session.is_iwarp else Access.NONE
             self._local = session.pd.allocate(largest, access)
             session.on_close(self._local.close)
         except BaseException:

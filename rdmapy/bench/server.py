@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import run
 from rdmapy.bench import protocol
 from rdmapy.cm.request import ConnectRequest
@@ -38,7 +39,7 @@ class BenchServer(Server):
             except RegistrationError:
                 request.reject(b"the server cannot lock that much memory; see its `ulimit -l`")
                 raise
-            channel = request._reply(memory.remote.pack(), pd, QUEUE_SIZES, Channel)
+            channel = core_of(request).reply(memory.remote.pack(), pd, QUEUE_SIZES, Channel)
             with self._holding(channel.session):
                 run(channel.receive())
                 raise ProtocolError("it sent a message, but a benchmark has none")

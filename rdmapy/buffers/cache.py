@@ -11,6 +11,7 @@ from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
 from rdmapy.verbs.registration import LARGEST, allocate_region, check_access
+from rdmapy.verbs.shelf import ShelfEntry
 
 
 class BufferCache(Cache):
@@ -51,15 +52,15 @@ class BufferCache(Cache):
         if (buffer := shelf.take(size, self)) is not None:
             return buffer
         capacity = shelf.round_up(size)
+
+        def file(entry: ShelfEntry) -> None:
+            if entry.region.size != capacity or capacity > shelf.max_idle_bytes:
+                entry.retire()
+
         try:
-            region = allocate_region(self._pd, capacity, self._flags, self._handle)
+            return self._lend_new(allocate_region, (capacity, self._flags), size, file)
         except RegistrationError:
             if size == capacity:
                 raise
-            region = None
-        if region is None:  # the rounding may be all that went over the limit
-            region = allocate_region(self._pd, size, self._flags, self._handle)
-        buffer, entry = self._lend_new(region, size)
-        if region.size != capacity or capacity > shelf.max_idle_bytes:
-            entry.retire()
-        return buffer
+        # The rounding may be all that went over the limit.
+        return self._lend_new(allocate_region, (size, self._flags), size, file)

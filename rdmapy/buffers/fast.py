@@ -7,22 +7,22 @@ import time
 from collections.abc import Sequence
 
 from rdmapy._base.checks import BytesLike, instance, integer
-from rdmapy._base.waiting import Exchange, deadline_after, run
+from rdmapy._base.core import core_of
+from rdmapy._base.waiting import Exchange, blocking, deadline_after, exchange_of
 from rdmapy.buffers.mapping import FastRegMapping, Grant, Slots
-from rdmapy.buffers.placement import Placer, Segment
+from rdmapy.buffers.placement import Placement, Placer, Segment
 from rdmapy.errors import PoolExhausted
-from rdmapy.verbs.buffer import Buffer, RekeyedRegion
-from rdmapy.verbs.enums import Access, Opcode, QPType
-from rdmapy.verbs.handle import Handle, Rank, Resource
+from rdmapy.verbs.buffer import Buffer, Region, RekeyedRegion
+from rdmapy.verbs.enums import Access, QPType
+from rdmapy.verbs.handle import Handle, Rank, Resource, handle_of, insist
 from rdmapy.verbs.queue_pair import QueuePair
 from rdmapy.verbs.registration import access_of, register_range
-from rdmapy.verbs.tracker import CLAIMED
 from rdmapy.verbs.window import NativeWindow, window_rights
 from rdmapy.verbs.work import Work
+from rdmapy.verbs.work_queue import CLAIMED
 
 _LOCAL_WRITE = int(Access.LOCAL_WRITE)
 _PEER_WRITES = int(Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
-_BIND = Opcode.BIND
 _MOST_SLOTS = 1 << 24  # the rest of a key is its index
 
 
@@ -69,19 +69,12 @@ class FastRegPool(Resource):
         max_bytes: int = 64 << 20,
         use_windows: bool = True,
     ) -> None:
-        self._qp, self._pd = instance("qp", qp, QueuePair), qp._pd
+        self._qp = instance("qp", qp, QueuePair)
         self._count = integer("count", count, 1, _MOST_SLOTS)
         if qp.type == QPType.UD:
             raise ValueError("a UD queue pair has no reads or writes, so it has no use for keys")
-        device = self._pd._device
-        self._uses_windows = bool(use_windows) and device.limits.has_windows
-        self._hits = self._misses = self._bounces = 0
-        self._slots = Slots(self._count, qp._recv.tracker, device._trackers.collect)
-        self._placer = placer = Placer(self._pd, max_bytes, cache_objects, self._uses_windows)
-        # The keys are its children. The mappings are not: work on the queue pair may hold them.
-        self._handle = Handle(
-            "fast registration pool", None, placer.close, (qp._handle,), Rank.WINDOW, self._slots
-        )
+        self._core = Mapper(qp, self._count, cache_objects, max_bytes, use_windows)
+        self._handle, self._slots = self._core.handle, self._core.slots
 
     @property
     def count(self) -> int:
@@ -91,19 +84,20 @@ class FastRegPool(Resource):
     @property
     def uses_windows(self) -> bool:
         """Whether the keys are windows. Only those may be invalidated by the peer."""
-        return self._uses_windows
+        return self._core.uses_windows
 
     @property
     def stats(self) -> FastRegStats:
         """The counters, as they are now."""
         return FastRegStats(
-            hits=self._hits,
-            misses=self._misses,
-            bounces=self._bounces,
+            hits=self._core.hits,
+            misses=self._core.misses,
+            bounces=self._core.bounces,
             remote_invalidations=self._slots.remote_invalidations,
             in_use=self._count - len(self._slots.free),
         )
 
+    @blocking
     def map(
         self,
         memory: Segment | Sequence[Segment],
@@ -111,7 +105,7 @@ class FastRegPool(Resource):
         *,
         timeout: float | None = 0,
         bind_timeout: float | None = None,
-    ) -> FastRegMapping:
+    ) -> Exchange[FastRegMapping]:
         """Open `memory` to the peer as one range, `mapping.remote`. The key works on return.
 
         Args:
@@ -129,27 +123,6 @@ class FastRegPool(Resource):
             CompletionError: the queue pair has failed.
         """
         deadline, _ = deadline_after(timeout), deadline_after(bind_timeout)
-        return run(self._map(memory, access, deadline, bind_timeout))
-
-    def evict(self, memory: BytesLike) -> None:
-        """Let go of the object that `memory` is a part of, as soon as no mapping has it."""
-        self._handle.check_open()
-        self._placer.objects.evict(memory)
-
-    def clear(self) -> None:
-        """Let go of every object and bounce buffer, each as soon as no mapping has it."""
-        self._handle.check_open()
-        for cache in self._placer.caches:
-            cache.clear()
-
-    def _map(
-        self,
-        memory: Segment | Sequence[Segment],
-        access: Access,
-        deadline: float,
-        bind_timeout: float | None,
-    ) -> Exchange[FastRegMapping]:
-        """`map` as an exchange."""
         while True:
             try:
                 mapping, bind = self._start(memory, access)
@@ -159,104 +132,131 @@ class FastRegPool(Resource):
                     raise
             yield self._slots, deadline
         try:
-            if bind is not None and not bind._claim():
-                yield from bind._wait(deadline_after(bind_timeout))
+            if bind is not None and not core_of(bind).linger(bind, 0.0):
+                yield from exchange_of(Work.wait)(bind, timeout=bind_timeout)
+            handle_of(mapping).check_open()
         except BaseException:
-            _abandon(mapping, bind)
+            insist(abandon, mapping)
             raise
-        mapping._handle.check_open()
         return mapping
+
+    def evict(self, memory: BytesLike) -> None:
+        """Let go of the object that `memory` is a part of, as soon as no mapping has it."""
+        self._handle.check_open()
+        self._core.placer.objects.evict(memory)
+
+    def clear(self) -> None:
+        """Let go of every object and bounce buffer, each as soon as no mapping has it."""
+        self._handle.check_open()
+        for cache in self._core.placer.caches:
+            cache.clear()
 
     def _start(
         self, memory: Segment | Sequence[Segment], access: Access
     ) -> tuple[FastRegMapping, Work | None]:
+        return self._core.start(self, memory, access)
+
+
+class Mapper:
+    """The inside of a `FastRegPool`."""
+
+    def __init__(
+        self, qp: QueuePair, count: int, cache_objects: bool, max_bytes: int, use_windows: bool
+    ) -> None:
+        self._qp, self._count = core_of(qp), count
+        self.uses_windows = bool(use_windows) and qp.pd.device.limits.has_windows
+        self.hits = self.misses = self.bounces = 0
+        self.slots = Slots(count, self._qp.recv.tracker, self._qp.domain.device.trackers.collect)
+        self.placer = Placer(qp.pd, max_bytes, cache_objects, self.uses_windows)
+        # The keys are its children. The mappings are not: work on the queue pair may hold them.
+        self.handle = Handle(
+            "fast registration pool", self.placer.close, (self._qp.handle,), Rank.WINDOW, self.slots
+        )
+
+    def start(
+        self, pool: FastRegPool, memory: Segment | Sequence[Segment], access: Access
+    ) -> tuple[FastRegMapping, Work | None]:
         """`map` without any waiting, and the bind if there is one. `poll` never reports that.
 
         Until the bind has finished, the key may only go out in a send on the same queue pair, and
-        releasing the mapping makes the queue pair fail.
+        the mapping may only be given to `abandon`: releasing it makes the queue pair fail.
         """
         rights = window_rights(access)
         segments = tuple(memory) if isinstance(memory, (list, tuple)) else (memory,)
         buffers = [segment for segment in segments if isinstance(segment, Buffer)]
-        with self._handle:
-            window = self._take_slot()
-            try:
-                if window is None and self._uses_windows:
-                    window = NativeWindow(self._pd, self._handle)
-                placement = self._placer.place(segments, buffers, bool(rights & _PEER_WRITES))
-            except BaseException:
-                self._slots.put(window)
-                raise
-            grant = Grant(self._slots, placement, window)
-            try:
-                with grant:
-                    if window is None:
-                        mapping, bind = self._register(grant, rights, buffers), None
-                    else:
-                        mapping, bind = self._bind(grant, window, rights, buffers)
-            except BaseException:
-                placement.copy_to = ()
-                grant.close()
-                raise
-        if placement.registered or bind is None:
-            self._misses += 1
-        else:
-            self._hits += 1
-        self._bounces += placement.bounced
-        return mapping, bind
-
-    def _take_slot(self) -> NativeWindow | None:
-        if not self._slots.free:
-            self._slots.collect()
+        placement = Placement(buffers)
+        grant = Grant(self.slots, placement)
         try:
-            return self._slots.free.pop()
-        except IndexError:
+            with self.handle, grant:
+                self._take_slot(grant)
+                self.placer.place(placement, segments, buffers, bool(rights & _PEER_WRITES))
+                grant.attach(tuple(placement.handles))
+                make = self._register if grant.window is None else self._bind
+                mapping = make(grant, rights, (pool, buffers))
+            if placement.registered or not grant.binds:
+                self.misses += 1
+            else:
+                self.hits += 1
+            self.bounces += placement.bounced
+        except BaseException:
+            insist(grant.abandon)
+            raise
+        return mapping, grant.binds[0] if grant.binds else None
+
+    def _take_slot(self, grant: Grant) -> None:
+        if not self.slots.free:
+            self.slots.collect()
+        if not grant.take_slot():
             raise PoolExhausted(
                 f"all {self._count} mappings of the pool are live. Release one, wait for one with "
                 "`timeout`, or make the pool with a larger `count`."
-            ) from None
+            )
+        if grant.window is None and self.uses_windows:
+            grant.window = NativeWindow(self.handle)
+            grant.window.allocate(self._qp.domain)
 
-    def _bind(
-        self, grant: Grant, window: NativeWindow, rights: int, buffers: list[Buffer]
-    ) -> tuple[FastRegMapping, Work]:
+    def _bind(self, grant: Grant, rights: int, owners: object) -> FastRegMapping:
+        assert grant.window is not None
+        window = grant.window
         with window.handle:
             key = window.next_key()
             grant.guard(window.handle, key)
-            mapping = self._mapping(grant, rights, buffers)
-            request = window.encode_bind(mapping, key, rights, 0)
-            bind = self._qp._send.post(_BIND, mapping, None, grant, request, CLAIMED, None)
+            mapping = _mapping(grant, rights, owners)
+            # Not the mapping itself: the grant keeps its bind, and must not keep that alive.
+            extent = Buffer(core_of(mapping), grant, mapping.address, len(mapping), None, True)
+            bind = window.encode_bind(extent, key, rights, 0)
+            self._qp.send.post(*bind, CLAIMED, None, None, grant.binds)
             window.bound_to(key)
-        return mapping, bind
+        return mapping
 
-    def _register(self, grant: Grant, rights: int, buffers: list[Buffer]) -> FastRegMapping:
+    def _register(self, grant: Grant, rights: int, owners: object) -> FastRegMapping:
         # A region for the key alone, so that local work cannot hold up its deregistration.
-        placement = grant.placement
+        placement, domain = grant.placement, self._qp.domain
         flags = rights | _LOCAL_WRITE if rights & _PEER_WRITES else rights
-        key = Handle("key", None, grant.on_key_dead, (self._handle,), Rank.WINDOW)
+        key = Handle("key", grant.on_key_dead, (self.handle,), Rank.WINDOW)
         try:
             with key:
-                region = register_range(
-                    self._pd, placement.address, placement.length, flags, None, key
-                )
+                region = Region(key)
+                register_range(region, domain, placement.address, placement.length, flags, None)
                 grant.guard(key, region.rkey)
         except BaseException:
             key.close()
             raise
         grant.check_open()
-        return self._mapping(grant, rights, buffers)
-
-    def _mapping(self, grant: Grant, rights: int, buffers: list[Buffer]) -> FastRegMapping:
-        placement = grant.placement
-        access = access_of(rights | placement.region.domain & _LOCAL_WRITE)
-        region = RekeyedRegion(placement.region, grant.rkey, access)
-        return FastRegMapping(region, grant, placement.address, placement.length, (self, buffers))
+        return _mapping(grant, rights, owners)
 
 
-def _abandon(mapping: FastRegMapping, bind: Work | None) -> None:
-    """Nobody has seen the key, so it can outlast its bind. Revoking it sooner would fail the QP."""
-    grant = mapping._handle
-    grant.placement.copy_to = ()
-    if bind is not None and bind.status is None:
-        bind._on_finish = lambda _: grant.close()
-    if bind is None or bind.status is not None:
-        grant.close()
+def _mapping(grant: Grant, rights: int, owners: object) -> FastRegMapping:
+    placement = grant.placement
+    access = access_of(rights | placement.region.domain & _LOCAL_WRITE)
+    region = RekeyedRegion(placement.region, grant.rkey, access)
+    return FastRegMapping(region, grant, placement.address, placement.length, owners)
+
+
+def abandon(buffer: Buffer) -> None:
+    """Close a buffer whose key nobody has seen. A mapping's bind may still be in flight."""
+    handle = handle_of(buffer)
+    if isinstance(handle, Grant):
+        handle.abandon()
+    else:
+        handle.close()

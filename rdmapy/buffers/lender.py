@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from rdmapy._base.checks import instance
+from rdmapy._base.core import core_of
 from rdmapy.verbs import registration
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle, Resource
-from rdmapy.verbs.shelf import Shelf, ShelfEntry
+from rdmapy.verbs.shelf import Shelf, ShelfEntry, entry_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,14 +40,14 @@ class Lender(Resource):
 
     def __init__(self, pd: ProtectionDomain, name: str) -> None:
         self._pd = instance("pd", pd, ProtectionDomain)
-        self._collect = pd._device._trackers.collect
-        self._shelf = shelf = Shelf(f"buffer of the {name}")
+        self._collect = core_of(pd).device.trackers.collect
+        self._core = self._shelf = shelf = Shelf(f"buffer of the {name}")
 
         def destroy() -> None:
             registration.caches.pop(shelf, None)
             shelf.retire_all()
 
-        self._handle = Handle(name, None, destroy, (pd._handle,), signal=shelf)
+        self._handle = Handle(name, destroy, (core_of(pd).handle,), signal=shelf)
 
     def close(self) -> None:
         """Deregister everything, and close the buffers that are still out.
@@ -82,13 +84,25 @@ class Cache(Lender):
         self._collect()
         self._shelf.retire_all()
 
-    def _lend_new(self, region: Region, length: int) -> tuple[Buffer, ShelfEntry]:
-        entry = self._shelf.add(region, region.address, region.size)
+    def _lend_new(
+        self,
+        fill_in: Callable[..., None],
+        arguments: tuple[object, ...],
+        length: int | None,
+        file: Callable[[ShelfEntry], object],
+    ) -> Buffer:
+        """A lease on a new region, by default all of it. `file` indexes or retires its entry."""
+        region = Region(self._handle)
         try:
+            fill_in(region, core_of(self._pd), *arguments)
             self._misses += 1
-            buffer = entry.lend(length, self)
-        finally:
-            entry()
-        if buffer is None:
-            raise self._handle.closed_error()
-        return buffer, entry
+            whole = Buffer(region, region.handle, region.address, region.size, None, True)
+            lease = self._shelf.add(whole, length or region.size, self)
+            if lease is None:
+                raise self._handle.closed_error()
+            file(entry_of(lease))
+        except BaseException:
+            region.handle.close()
+            self._shelf.retire_all(region)
+            raise
+        return lease

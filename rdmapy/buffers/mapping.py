@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 from rdmapy._base.checks import instance
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Signal
 from rdmapy.buffers.placement import Placement
 from rdmapy.errors import ProtocolError
 from rdmapy.verbs.buffer import Buffer
-from rdmapy.verbs.handle import Handle
+from rdmapy.verbs.handle import Handle, insist
 from rdmapy.verbs.tracker import Tracker
 from rdmapy.verbs.window import NativeWindow
 from rdmapy.verbs.work import Work
@@ -24,11 +26,6 @@ class Slots(Signal):
         self.receives, self.collect = receives, collect
         self.remote_invalidations = 0
 
-    def put(self, window: NativeWindow | None) -> None:
-        self.free.append(window)
-        if self.sleepers:
-            self.notify()
-
 
 class Grant(Handle):
     """The handle of a mapping. Closing it revokes the key at once, even with work in flight.
@@ -37,41 +34,52 @@ class Grant(Handle):
     dead, whichever thread kills it.
     """
 
-    __slots__ = ("_key", "_key_lives", "_slots", "_window", "invalidated", "placement", "rkey")
+    __slots__ = (
+        "_has_slot", "_key", "_key_lives", "_slots", "binds", "invalidated", "placement", "rkey",
+        "window",
+    )  # fmt: skip
 
-    def __init__(self, slots: Slots, placement: Placement, window: NativeWindow | None) -> None:
-        """Takes over the slot and the placement, even if it raises."""
-        self._slots, self.placement, self._window = slots, placement, window
+    def __init__(self, slots: Slots, placement: Placement) -> None:
+        """It comes before all that it holds, so that closing it undoes any part of a mapping."""
+        super().__init__("mapping", self._end, None)
+        self._slots, self.placement = slots, placement
+        self.window: NativeWindow | None = None
+        self.binds: list[Work] = []
         self._key: Handle | None = None
-        self._key_lives = self.invalidated = False
+        self._has_slot = self._key_lives = self.invalidated = False
         self.rkey = -1
-        super().__init__("mapping", None, self._end, tuple(placement.handles))
+
+    def take_slot(self) -> bool:
+        free = self._slots.free
+        if free:  # no call from here on, so neither a thread nor a signal comes between
+            self.window, self._has_slot = free[-1], True
+            del free[-1]
+        return self._has_slot
 
     def guard(self, key: Handle, rkey: int) -> None:
         """Closing `key` revokes `rkey`, and has to end in a call of `on_key_dead`."""
         self.users += 1
         self._key, self._key_lives, self.rkey = key, True, rkey
-        if self._window is not None:
-            self._window.on_closed = self.on_key_dead
+        if self.window is not None:
+            self.window.on_closed = self.on_key_dead
             self._slots.receives.on_invalidated[rkey] = self._on_invalidated
 
     def _on_invalidated(self) -> None:
+        self._slots.remote_invalidations += not self.invalidated
         self.invalidated = True
-        self._slots.remote_invalidations += 1
 
     def on_key_dead(self) -> None:
-        self._window = None
+        self.window = None
         self._forget_key()
         self.close()
 
     def _forget_key(self) -> None:
-        lived, self._key_lives, self._key = self._key_lives, False, None
-        if lived:
-            self._slots.receives.on_invalidated.pop(self.rkey, None)
-            self.users -= 1
+        self._slots.receives.on_invalidated.pop(self.rkey, None)
+        self.users -= self._key_lives
+        self._key_lives, self._key = False, None
 
     def look_for_invalidation(self) -> bool:
-        if self._key_lives and self._window and not self.invalidated and not self.inherited:
+        if self._key_lives and self.window and not self.invalidated and not self.inherited:
             self._slots.receives.collect()
         return self.invalidated
 
@@ -79,18 +87,25 @@ class Grant(Handle):
         self.closed = True
         if self.inherited:
             return
-        key, self._key = self._key, None
-        if key is not None:
-            try:
-                self.look_for_invalidation()
-            finally:
-                self._revoke(key)
+        if (key := self._key) is not None:
+            insist(self._revoke, key)
         super().close()
         if key is not None and self.users:
             self._slots.collect()
 
+    def abandon(self) -> None:
+        """Nobody has seen the key, so it can outlast its bind. Revoking it would fail the QP."""
+        self.placement.copy_to = ()
+        for bind in self.binds:
+            if core_of(bind).call_when_finished(bind, lambda _: self.close()):
+                return
+        self.close()
+
     def _revoke(self, key: Handle) -> None:
-        if self.invalidated and (window := self._window) is not None:
+        self.look_for_invalidation()
+        if self._key is None:  # by another thread
+            return
+        if self.invalidated and (window := self.window) is not None:
             window.on_closed = None
             self._forget_key()
         else:
@@ -99,10 +114,15 @@ class Grant(Handle):
             key.close()
 
     def _end(self) -> None:
-        try:
-            self.placement.end()
-        finally:
-            self._slots.put(self._window)
+        self.placement.end()
+        self.binds.clear()
+        window = self.window if self.window and self.window.address else None
+        if self.window is not None and window is None:
+            self.window.handle.close()
+        if self._has_slot:
+            self._has_slot = False
+            self._slots.free += [window]
+            self._slots.notify()
 
 
 class FastRegMapping(Buffer):
@@ -113,6 +133,12 @@ class FastRegMapping(Buffer):
 
     __slots__ = ()
     _handle: Grant
+
+    def _dropped(self, warn: Callable[..., None] = warnings.warn) -> None:
+        if any(bind.status is None for bind in self._handle.binds):  # `map` was interrupted
+            self._handle.abandon()
+        else:
+            super()._dropped(warn)
 
     @property
     def bounced(self) -> bool:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from rdmapy._base.checks import BytesLike, byte_view
+from rdmapy._base.core import core_of
 from rdmapy.buffers.cache import BufferCache
-from rdmapy.buffers.registration_cache import RegistrationCache
+from rdmapy.buffers.registration_cache import RegistrationCache, WindowCache
 from rdmapy.buffers.twins import TwinCache
 from rdmapy.errors import RegistrationError
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
+from rdmapy.verbs.handle import handle_of, quiet
 from rdmapy.verbs.registration import memory_address
 from rdmapy.verbs.window import checks_window_range
 
@@ -43,17 +45,17 @@ class Placement:
 
     def __init__(self, buffers: list[Buffer]) -> None:
         # Closing any of these ends the mapping.
-        self.handles = {buffer._handle: None for buffer in buffers}
+        self.handles = {handle_of(buffer): None for buffer in buffers}
         self.leases: list[Buffer] = []
         self.bounced = self.registered = False
         self.copy_to: Sequence[memoryview] = ()
 
     def move_to(self, lease: Buffer) -> None:
         self.leases.append(lease)
-        region = lease._region
+        region = core_of(lease)
         self.registered, region.is_new = self.registered or region.is_new, False
-        self.handles[lease._handle] = None
-        self.region, self.address, self.length = region, lease._address, lease._length
+        self.handles[handle_of(lease)] = None
+        self.region, self.address, self.length = region, lease.address, len(lease)
 
     def end(self) -> None:
         """The peer must have lost its access."""
@@ -64,7 +66,8 @@ class Placement:
                 start += len(view)
         self.copy_to = ()
         while self.leases:
-            self.leases.pop().close()
+            self.leases[-1].close()
+            self.leases.pop()
 
 
 class Placer:
@@ -73,35 +76,38 @@ class Placer:
     def __init__(
         self, pd: ProtectionDomain, max_bytes: int, cache_objects: bool, for_windows: bool
     ) -> None:
-        self._domain, self._for_windows = pd._number, for_windows
+        self._domain, self._for_windows = core_of(pd).number, for_windows
         self._needs_exact_region = for_windows and not checks_window_range(pd)
         entries = _MAX_ENTRIES if cache_objects else 0
-        self.objects = RegistrationCache(pd, max_bytes=max_bytes, max_entries=entries)
-        self.objects._for_windows = for_windows
+        kind = WindowCache if for_windows else RegistrationCache
+        self.objects = kind(pd, max_bytes=max_bytes, max_entries=entries)
         access = Access.MW_BIND if for_windows else Access.NONE
         self._bounces = BufferCache(pd, max_idle_bytes=max_bytes, access=access)
         self._twins = TwinCache(pd, int(access), _MAX_ENTRIES)
         self.caches = (self._twins, self.objects, self._bounces)
         for cache in self.caches:
-            cache._closes_quietly = True
+            quiet(cache)
 
     def close(self) -> None:
         for cache in self.caches:
             cache.close()
 
     def place(
-        self, segments: Sequence[Segment], buffers: list[Buffer], peer_writes: bool
-    ) -> Placement:
+        self,
+        placement: Placement,
+        segments: Sequence[Segment],
+        buffers: list[Buffer],
+        peer_writes: bool,
+    ) -> None:
         """`buffers` are those of the segments that are registered already."""
         for buffer in buffers:
-            buffer._handle.check_open()
-            if peer_writes and not buffer._region.domain & _LOCAL_WRITE:
+            handle_of(buffer).check_open()
+            if peer_writes and not core_of(buffer).domain & _LOCAL_WRITE:
                 raise ValueError("memory is read-only, but has to be written to")
-        placement = Placement(buffers)
         views: list[memoryview] = []
         try:
             if len(buffers) == len(segments) and self._use_buffers(placement, buffers):
-                return placement
+                return
             for segment in segments:
                 if view := _view_of(segment, peer_writes):
                     views.append(view)
@@ -111,23 +117,22 @@ class Placer:
                 self._bounce(placement, views)
                 placement.copy_to = views if peer_writes else ()
         except BaseException:
-            placement.end()
+            placement.copy_to = ()
             for view in views:
                 view.release()  # or the traceback would keep its object from being resized
             raise
-        return placement
 
     def _use_buffers(self, placement: Placement, buffers: list[Buffer]) -> bool:
         """Place them where they are, if they follow each other in one region."""
         region, start, end = None, 0, 0
         for buffer in buffers:
-            if not buffer._length:
+            if not len(buffer):
                 continue
             if region is None:
-                region, start, end = buffer._region, buffer._address, buffer._address
-            if buffer._region is not region or buffer._address != end:
+                region, start, end = core_of(buffer), buffer.address, buffer.address
+            if core_of(buffer) is not region or buffer.address != end:
                 return False
-            end += buffer._length
+            end += len(buffer)
         if region is None:
             return False
         placement.region, placement.address, placement.length = region, start, end - start
@@ -165,7 +170,7 @@ class Placer:
 
     def _merge(self, views: list[memoryview]) -> memoryview | None:
         """One view for all, if they are parts of one object that follow each other."""
-        owner_of = self.objects._owner_of
+        owner_of = core_of(self.objects).find_owner
         owner = owner_of(views[0])
         if any(owner_of(view) is not owner for view in views[1:]):
             return None
@@ -198,7 +203,7 @@ def _use(placement: Placement, acquire: Callable[..., Buffer], *arguments: objec
 def _view_of(segment: Segment, writable: bool) -> memoryview:
     if not isinstance(segment, Buffer):
         return byte_view("memory", segment, writable=writable)
-    if segment._region.memory is None:
+    if core_of(segment).memory is None:
         raise ValueError(
             "a bare address or a dma-buf can be mapped only in one piece, with Access.MW_BIND, "
             "and on a device that has memory windows"

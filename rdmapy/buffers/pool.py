@@ -6,10 +6,11 @@ import dataclasses
 import time
 
 from rdmapy._base.checks import integer
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy.buffers.lender import Lender
 from rdmapy.errors import PoolExhausted
-from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
 from rdmapy.verbs.registration import LARGEST, allocate_region, check_access
@@ -54,9 +55,11 @@ class BufferPool(Lender):
         flags, stride = check_access(access), size + -size % _ALIGNMENT
         super().__init__(pd, "buffer pool")
         try:
-            self._region = region = allocate_region(pd, stride * count, flags, self._handle)
+            self._region = region = Region(self._handle)
+            allocate_region(region, core_of(pd), stride * count, flags)
             for slot in reversed(range(count)):
-                self._shelf.add(region, region.address + slot * stride, size)()
+                address = region.address + slot * stride
+                self._shelf.add(Buffer(region, region.handle, address, size, None, True), 0, None)
         except BaseException:
             self.close()
             raise

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-
 from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy.buffers.lender import Cache
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
 from rdmapy.verbs.registration import LARGEST, check_access, memory_address, register_view
+from rdmapy.verbs.shelf import ShelfEntry
 
 
 class RegistrationCache(Cache):
@@ -56,24 +55,16 @@ class RegistrationCache(Cache):
         """
         self._handle.check_open()
         self._collect()
-        self._evict(self._owner_of(memory))
+        self._evict(self._shelf.find_owner(memory))
 
     def _evict(self, owner: object) -> None:
         for entry in self._shelf.index.get(id(owner), [])[:]:
             entry.retire()
 
-    def _owner_of(self, memory: BytesLike) -> object:
-        shelf = self._shelf
-        if shelf.array_type is None:
-            array_type = getattr(sys.modules.get("numpy"), "ndarray", None)
-            if isinstance(array_type, type):
-                shelf.array_type = array_type
-        return shelf.owner_of(memory)
-
     def _acquire_slowly(self, memory: BytesLike, access: Access) -> Buffer:
         flags, shelf = check_access(access), self._shelf
         self._handle.check_open()
-        owner = self._owner_of(memory)
+        owner = self._shelf.find_owner(memory)
         if (buffer := shelf.find(memory, flags, self)) is not None:
             return buffer
         view, extent = byte_view("memory", memory), _extent(owner)
@@ -81,14 +72,22 @@ class RegistrationCache(Cache):
         if any(entry.extent != extent for entry in shelf.index.get(id(owner), [])[:1]):
             self._evict(owner)
         readonly = view.readonly
-        region = register_view(self._pd, view, flags, self._handle, for_windows=self._for_windows)
-        buffer, entry = self._lend_new(region, region.size)
-        if region.size <= shelf.max_bytes and shelf.max_entries:
-            entry.index(owner, flags, readonly, extent)
-        else:
-            entry.retire()
+
+        def file(entry: ShelfEntry) -> None:
+            if entry.region.size <= shelf.max_bytes and shelf.max_entries:
+                entry.index(owner, flags, readonly, extent)
+            else:
+                entry.retire()
+
+        buffer = self._lend_new(register_view, (view, flags, self._for_windows), None, file)
         shelf.trim()
         return buffer
+
+
+class WindowCache(RegistrationCache):
+    """For objects that windows are bound to."""
+
+    _for_windows = True
 
 
 def _extent(owner: object) -> tuple[int, int] | None:

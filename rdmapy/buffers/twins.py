@@ -29,20 +29,16 @@ class TwinCache(Cache):
             return buffer
         memory, start = original.memory, address - original.address
         flags = self._flags | original.domain & _LOCAL_WRITE
-        with original.handle:
-            if memory is not None:
-                memory = memory[start : start + length]
-            twin = register_range(self._pd, address, length, flags, memory, self._handle)
-            buffer, entry = self._lend_new(twin, length)
 
+        def file(entry: ShelfEntry) -> None:
             def forget() -> None:
                 entries.pop(key, None)
                 entry.retire()
 
+            Handle("second registration", forget, (original.handle, entry.region.handle))
             entries[key] = entry
-            try:
-                Handle("second registration", None, forget, (original.handle, twin.handle))
-            except BaseException:
-                buffer.close()
-                raise
-        return buffer
+
+        with original.handle:
+            if memory is not None:
+                memory = memory[start : start + length]
+            return self._lend_new(register_range, (address, length, flags, memory), length, file)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rdmapy._base.core import core_of
 from rdmapy._base.text import escape
 from rdmapy.cli.nvme_options import plain, subsystem_option, target_options
 from rdmapy.cli.output import print_json, reporting_errors
@@ -30,7 +31,7 @@ def command(as_json: bool, nsid: int | None, **options: Any) -> None:
     timeout = options["timeout"]
     with reporting_errors(as_json=as_json), nvme.connect(**options, io_queues=0) as controller:
         info, nsids = controller.info, [] if nsid is None else [nsid]
-        if nsid is None and not controller._association.is_for_discovery:
+        if nsid is None and not core_of(controller).association.is_for_discovery:
             nsids = controller.namespace_ids(timeout=timeout)
         namespaces = [_describe(controller.namespace(n, timeout=timeout), timeout) for n in nsids]
     if as_json:

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import socket
-from collections.abc import Iterator
 
 from rdmapy._base import sysfs
 from rdmapy._base.host import (
@@ -14,6 +13,7 @@ from rdmapy._base.host import (
     diagnose_no_address,
     diagnose_port,
     diagnose_unlisted,
+    errno_error,
     explain_no_cm,
     explain_no_device,
     sentences,
@@ -26,47 +26,45 @@ from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable
 from rdmapy.verbs.context import device_name
 from rdmapy.verbs.device import list_devices
 from rdmapy.verbs.enums import PortState
+from rdmapy.verbs.handle import Handle
 from rdmapy.verbs.port import query_attributes
 
 
-def create_event_channel() -> Pointer:
-    channel = lib.rdma_create_event_channel()
+def create_event_channel(handle: Handle) -> Pointer:
+    channel = handle.try_create(lib.rdma_create_event_channel, (), lib.rdma_destroy_event_channel)
     if not channel:
         code = error_number(-1)
+        handle.close()
         raise RdmaUnavailable(explain_no_cm(code) if list_devices() else explain_no_device())
     return channel
 
 
-@contextlib.contextmanager
-def _scratch_id(channel: Pointer) -> Iterator[Pointer]:
-    made = ffi.new("struct rdma_cm_id **")
-    if lib.rdma_create_id(channel, made, ffi.NULL, lib.RDMA_PS_TCP):
+def _serving_port(channel: Handle, address: Address) -> SysfsPort | None:
+    # Binding is the one test that holds for RoCE, IP over InfiniBand and iWARP alike.
+    handle = Handle("CM id", None, (channel,))
+    arguments = (channel.pointer, 0, lib.RDMA_PS_TCP)
+    if not (scratch := handle.try_create(lib.rp_create_cm_id, arguments, lib.rdma_destroy_id)):
         raise RdmaUnavailable(explain_no_cm(error_number(-1)))
     try:
-        yield made[0]
-    finally:
-        lib.rdma_destroy_id(made[0])
-
-
-def _serving_port(channel: Pointer, address: Address) -> SysfsPort | None:
-    # Binding is the one test that holds for RoCE, IP over InfiniBand and iWARP alike.
-    with _scratch_id(channel) as scratch:
         if lib.rdma_bind_addr(scratch, address.to_native()) or not scratch.verbs:
             return None
         if query_attributes(scratch.verbs, scratch.port_num).state != PortState.ACTIVE:
             return None
         return SysfsPort(device_name(scratch.verbs.device), scratch.port_num)
+    finally:
+        handle.close()
 
 
 def served_addresses() -> dict[Address, SysfsPort]:
     """The addresses of `local_addresses`, in its order, each with its port."""
     candidates = [address for address in interface_addresses() if not address.ip.is_loopback]
     candidates.sort(key=lambda address: (address.ip.is_link_local, address.ip.version))
-    channel = create_event_channel()
+    channel = Handle("CM channel")
     try:
+        create_event_channel(channel)
         return {a: port for a in candidates if (port := _serving_port(channel, a))}
     finally:
-        lib.rdma_destroy_event_channel(channel)
+        channel.close()
 
 
 def local_addresses() -> list[str]:
@@ -176,7 +174,7 @@ def bind_error(code: int, address: Address, action: str) -> AddressError:
         advice = "Ports below 1024 need CAP_NET_BIND_SERVICE."
     else:
         advice = explain_unserved(address)
-    return AddressError._from_errno(code, action, advice)
+    return errno_error(AddressError, code, action, advice)
 
 
 def _can_be_bound(address: Address) -> bool:
@@ -219,4 +217,4 @@ def resolve_error(code: int, peer: tuple[str, int]) -> AddressError:
         by = f", but by {interface}" if interface and not _ports_under(interface) else ""
         advice = f"The route to it does not leave by an RDMA device{by}.\n"
         advice += explain_usable_addresses()
-    return AddressError._from_errno(code, f"reach {format_address(peer)}", advice)
+    return errno_error(AddressError, code, f"reach {format_address(peer)}", advice)

@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
-import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from rdmapy._base.checks import BytesLike, byte_view, instance, integer
-from rdmapy._base.waiting import Exchange, deadline_after, run
+from rdmapy._base.waiting import Exchange, blocking, blocking_form_of, deadline_after, run
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.cm.shared_buffers import SharedBuffers
 from rdmapy.errors import QueueFull, TimedOut
+from rdmapy.verbs import requests
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Opcode
-from rdmapy.verbs.failures import describe
-from rdmapy.verbs.handle import Resource
-from rdmapy.verbs.posting import PLAIN_SEND
+from rdmapy.verbs.failures import describe, why_late
+from rdmapy.verbs.handle import Resource, insist
 from rdmapy.verbs.queue_pair import QueuePair
 from rdmapy.verbs.remote import RemoteBuffer
-from rdmapy.verbs.tracker import CLAIMED
+from rdmapy.verbs.requests import Encoded
+from rdmapy.verbs.rings import SIGNALED
 from rdmapy.verbs.work import Work
+from rdmapy.verbs.work_queue import CLAIMED
 
 DEFAULT_RECV_SIZE = 2048
 DEFAULT_RECV_DEPTH = 16
 _SEND_DEPTH = 64
+_LONGEST_IN_RING = 1024
 # Up to here a copy costs less than a registration.
 _LONGEST_COPY = 64 << 10
+_SEND, _WRITE, _READ = Opcode.SEND, Opcode.WRITE, Opcode.READ
+# Any other object has to be checked for pointers and gaps first.
+_PLAIN_DATA = (bytes, bytearray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,25 +61,14 @@ class Connection(Resource):
     """
 
     def __init__(self, session: Session, receives: Receives) -> None:
-        self._session = session
-        self._handle = session.handle
-        self._posted: collections.deque[Work] = collections.deque()
-        self._slots: list[list[tuple[Any, ...]]] = []
-        self._unread: collections.deque[bytes] = collections.deque()
-        try:
-            self._buffers = SharedBuffers.join(session.pd)
-            session.on_close(self._buffers.leave)
-            self._buffers.scratch(1).release()  # so that a lack of memory shows now
-            for number in range(receives.depth):
-                buffer = self._buffers.slot(receives.size, receives.depth)
-                session.on_close(buffer.close)
-                request = PLAIN_SEND + buffer._local
-                post = (Opcode.RECEIVE, buffer, None, buffer._handle, request, CLAIMED, number)
-                self._slots.append([post])
-                self._posted.extend(self._posting(number))
-        except BaseException:
-            session.close()
-            raise
+        self._core = self._session = session
+        self._handle, self._buffers, self._queue = (
+            session.handle,
+            session.buffers,
+            session.queues.send,
+        )
+        self._sends = session.send_ring(_LONGEST_IN_RING)
+        self._receives = session.receive_ring(receives.size)
 
     @property
     def peer(self) -> tuple[str, int]:
@@ -116,6 +108,10 @@ class Connection(Resource):
         self._handle.check_open()
         return self._session.cq
 
+    def _send(self, data: BytesLike | Buffer, deadline: float) -> Exchange[None]:
+        return self._transfer(_SEND, data, None, deadline)
+
+    @blocking_form_of(_send)
     def send(self, data: BytesLike | Buffer, *, timeout: float | None = None) -> None:
         """Send one message, and return when the peer's adapter has it.
 
@@ -127,8 +123,15 @@ class Connection(Resource):
             Disconnected: the connection has ended.
             TimedOut: the peer is silent, or is not taking messages.
         """
-        run(self._send(data, deadline_after(timeout)))
+        self._transfer_blocking(_SEND, data, None, deadline_after(timeout))
 
+    def _recv(self, deadline: float) -> Exchange[bytes]:
+        while True:
+            yield from self._arrival(deadline)
+            for message in self._receives:
+                return message
+
+    @blocking_form_of(_recv)
     def recv(self, *, timeout: float | None = None) -> bytes:
         """The next message, whole.
 
@@ -137,194 +140,136 @@ class Connection(Resource):
             TimedOut: none has come.
         """
         deadline = deadline_after(timeout)
-        message = self._take_message()
-        return run(self._recv(deadline)) if message is None else message
+        while True:
+            if not self._receives.linger(deadline):
+                run(self._arrival(deadline))
+            for message in self._receives:  # unless another thread was quicker
+                return message
 
+    @blocking
     def read(
         self, into: BytesLike | Buffer, remote: RemoteBuffer, *, timeout: float | None = None
-    ) -> None:
+    ) -> Exchange[None]:
         """Fill all of `into` from the start of `remote`.
 
         Nothing touches `into` after this returns or raises. For a `Buffer`, or more than 64 KiB,
         that means that a timeout or Ctrl-C ends the connection.
         """
-        run(self._read(into, remote, deadline_after(timeout)))
-
-    def write(
-        self, data: BytesLike | Buffer, remote: RemoteBuffer, *, timeout: float | None = None
-    ) -> None:
-        """Write all of `data` to the start of `remote`. Giving up works as in `read`."""
-        run(self._write(data, remote, deadline_after(timeout)))
-
-    def fetch_add(self, remote: RemoteBuffer, add: int, *, timeout: float | None = None) -> int:
-        """Add to the 64-bit integer at `remote`, and return what it held before."""
-        return run(self._fetch_add(remote, add, deadline_after(timeout)))
-
-    def compare_swap(
-        self, remote: RemoteBuffer, compare: int, swap: int, *, timeout: float | None = None
-    ) -> int:
-        """Store `swap` at `remote` if that holds `compare`, and return what it held before."""
-        return run(self._compare_swap(remote, compare, swap, deadline_after(timeout)))
-
-    def _posting(self, slot: int) -> Iterator[Work]:
-        """For `_posted.extend`: one call posts and appends, so that no thread can come between."""
-        return itertools.starmap(self._session.qp._recv.post, self._slots[slot])
-
-    def _take_message(self) -> bytes | None:
-        if self._handle.closed:
-            raise self._handle.closed_error()
-        if self._unread:
-            return self._unread.popleft()
-        session, posted = self._session, self._posted
-        ended = session.ended  # read first: whatever arrived before the end is collected next
-        if posted and posted[0].status is None:
-            session.tracker.collect()
-        while posted and (work := posted[0]).status is not None:
-            if work.status:
-                raise session.error(work)
-            message = work.data
-            repost = self._posting(work.context)
-            # No call and no taken jump up to the repost: Python may switch threads at either.
-            if posted and posted[0] is work:
-                del posted[0]
-                try:
-                    posted.extend(repost)
-                except BaseException:
-                    self._unread.append(message)
-                    raise
-                return message
-        if ended is not None:
-            raise session.error()
-        return None
-
-    def _recv(self, deadline: float) -> Exchange[bytes]:
-        while (message := self._take_message()) is None:
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"no message came from {self._session.name} in time")
-            yield self._session.tracker, deadline
-        return message
-
-    def _send(self, data: BytesLike | Buffer, deadline: float) -> Exchange[None]:
-        post = self._session.qp.post_send
-        if isinstance(data, Buffer):
-            yield from self._perform(post, data, (), deadline, in_place=True)
-        else:
-            with byte_view("data", data) as view:
-                yield from self._copy_out(post, view, (), deadline)
+        instance("remote", remote, RemoteBuffer)
+        return self._transfer(_READ, into, remote, deadline_after(timeout))
 
     def _write(
         self, data: BytesLike | Buffer, remote: RemoteBuffer, deadline: float
     ) -> Exchange[None]:
-        post = self._session.qp.post_write
+        return self._transfer(_WRITE, data, instance("remote", remote, RemoteBuffer), deadline)
+
+    @blocking_form_of(_write)
+    def write(
+        self, data: BytesLike | Buffer, remote: RemoteBuffer, *, timeout: float | None = None
+    ) -> None:
+        """Write all of `data` to the start of `remote`. Giving up works as in `read`."""
+        if type(remote) is not RemoteBuffer:
+            instance("remote", remote, RemoteBuffer)
+        self._transfer_blocking(_WRITE, data, remote, deadline_after(timeout))
+
+    @blocking
+    def fetch_add(
+        self, remote: RemoteBuffer, add: int, *, timeout: float | None = None
+    ) -> Exchange[int]:
+        """Add to the 64-bit integer at `remote`, and return what it held before."""
+        return self._atomic(lambda old: requests.encode_fetch_add(old, remote, add, 0), timeout)
+
+    @blocking
+    def compare_swap(
+        self, remote: RemoteBuffer, compare: int, swap: int, *, timeout: float | None = None
+    ) -> Exchange[int]:
+        """Store `swap` at `remote` if that holds `compare`, and return what it held before."""
+        return self._atomic(
+            lambda old: requests.encode_compare_swap(old, remote, compare, swap, 0), timeout
+        )
+
+    def _arrival(self, deadline: float) -> Exchange[None]:
+        if not (yield from self._session.arrival(self._receives, deadline)):
+            raise TimedOut(f"no message came from {self._session.name} in time")
+
+    def _transfer_blocking(
+        self, opcode: Opcode, data: BytesLike | Buffer, remote: RemoteBuffer | None, deadline: float
+    ) -> None:
+        work = None
+        if type(data) in _PLAIN_DATA and self._session.ended is None:
+            work = self._sends.post(opcode, data, remote, SIGNALED)  # type: ignore[arg-type]
+        if work is None:
+            run(self._transfer(opcode, data, remote, deadline))
+        elif not self._queue.linger(work, deadline):
+            run(self._finish(work, deadline))
+
+    def _transfer(
+        self, opcode: Opcode, data: BytesLike | Buffer, remote: RemoteBuffer | None, deadline: float
+    ) -> Exchange[None]:
+        """In place, through the ring or through a copy from the cache, as `data` calls for."""
         if isinstance(data, Buffer):
-            yield from self._perform(post, data, (remote,), deadline, in_place=True)
+            yield from self._perform(Encoded(opcode, data, remote), deadline, in_place=True)
             return
-        with byte_view("data", data) as view:
-            if len(view) <= _LONGEST_COPY:
-                yield from self._copy_out(post, view, (remote,), deadline)
-                return
-            with self.pd.register(view) as region:
-                yield from self._perform(post, region, (remote,), deadline, in_place=True)
+        reads = opcode is _READ
+        with byte_view("into" if reads else "data", data, writable=reads) as view:
+            self._check_connected()
+            if not reads and (work := self._sends.post(opcode, view, remote, SIGNALED)):
+                yield from self._finish(work, deadline)
+            elif opcode is not _SEND and len(view) > _LONGEST_COPY:
+                with self._session.pd.register(view) as region:
+                    yield from self._transfer(opcode, region, remote, deadline)
+            else:
+                with self._buffers.acquire(len(view) or 1) as lease:
+                    copy = lease[: len(view)]
+                    if not reads:
+                        copy.view[:] = view
+                    yield from self._perform(Encoded(opcode, copy, remote), deadline)
+                    if reads:
+                        view[:] = copy.view
 
-    def _read(
-        self, into: BytesLike | Buffer, remote: RemoteBuffer, deadline: float
-    ) -> Exchange[None]:
-        post = self._session.qp.post_read
-        instance("remote", remote, RemoteBuffer)
-        if isinstance(into, Buffer):
-            yield from self._perform(post, into, (remote,), deadline, in_place=True)
-            return
-        with byte_view("into", into, writable=True) as view:
-            if len(view) > _LONGEST_COPY:
-                with self.pd.register(view) as region:
-                    yield from self._perform(post, region, (remote,), deadline, in_place=True)
-                return
-            with self._scratch(len(view)) as buffer:
-                local = buffer[: len(view)]
-                yield from self._perform(post, local, (remote,), deadline)
-                view[:] = local.view
-
-    def _fetch_add(self, remote: RemoteBuffer, add: int, deadline: float) -> Exchange[int]:
-        return self._atomic(self._session.qp.post_fetch_add, (remote, add), deadline)
-
-    def _compare_swap(
-        self, remote: RemoteBuffer, compare: int, swap: int, deadline: float
-    ) -> Exchange[int]:
-        return self._atomic(self._session.qp.post_compare_swap, (remote, compare, swap), deadline)
-
-    def _atomic(
-        self, post: Callable[..., Work], arguments: tuple[object, ...], deadline: float
-    ) -> Exchange[int]:
-        with self._scratch(8) as buffer:
-            yield from self._perform(post, buffer[:8], arguments, deadline)
-            return int.from_bytes(buffer.view[:8], sys.byteorder)
-
-    def _scratch(self, size: int) -> Buffer:
-        self._handle.check_open()
-        return self._buffers.scratch(size)
-
-    def _copy_out(
-        self,
-        post: Callable[..., Work],
-        view: memoryview,
-        arguments: tuple[object, ...],
-        deadline: float,
-    ) -> Exchange[None]:
-        with self._scratch(len(view)) as buffer:
-            local = buffer[: len(view)]
-            local.view[:] = view
-            yield from self._perform(post, local, arguments, deadline)
+    def _atomic(self, encode: Callable[[Buffer], Encoded], timeout: float | None) -> Exchange[int]:
+        deadline = deadline_after(timeout)
+        self._check_connected()
+        with self._buffers.acquire(8) as old:
+            yield from self._perform(encode(old), deadline)
+            return int.from_bytes(old.view, sys.byteorder)
 
     def _perform(
-        self,
-        post: Callable[..., Work],
-        local: Buffer,
-        arguments: tuple[object, ...],
-        deadline: float,
-        *,
-        in_place: bool = False,
+        self, request: Encoded, deadline: float, *, in_place: bool = False
     ) -> Exchange[None]:
-        session, tracker, work = self._session, self._session.tracker, None
+        session, posted = self._session, list[Work]()
+
+        def take_memory_back() -> None:
+            session.reclaim(lambda: posted[0].done, f"{describe(posted[0])} was given up on")
+
         try:
-            while True:
-                if work is None:
-                    if session.ended is not None or self._handle.closed:
-                        raise session.error()
-                    work = self._try_post(post, local, arguments)
-                if work is not None and (work._claim() or work.status is not None):
-                    break
-                if self._handle.closed:
-                    raise self._handle.closed_error()
+            while not self._try_post(request, posted):
                 if time.monotonic() >= deadline:
-                    raise self._too_late(work, in_place)
-                yield tracker, deadline
-        except BaseException as error:
-            if in_place and work is not None:
-                session.reclaim(work, f"{describe(work)} was given up on")
-            elif in_place and not isinstance(error, Exception | GeneratorExit):
-                session.end("a post was interrupted")  # the device may have it already
+                    raise TimedOut(
+                        f"the send queue to {session.name} stayed full: the peer is not keeping up"
+                    )
+                yield session.tracker, deadline
+            yield from self._finish(posted[0], deadline, in_place=in_place)
+        except BaseException:
+            if in_place and posted:
+                insist(take_memory_back)
             raise
-        if work.status:
-            raise session.error(work)
 
-    def _try_post(
-        self, post: Callable[..., Work], local: Buffer, arguments: tuple[object, ...]
-    ) -> Work | None:
-        for _ in range(2):
-            try:
-                work = post(local, *arguments)
-            except QueueFull:
-                self._session.tracker.collect()
-                continue
-            work._report = CLAIMED
-            return work
-        return None
+    def _try_post(self, request: Encoded, posted: list[Work]) -> bool:
+        self._check_connected()
+        self._session.tracker.collect()
+        with contextlib.suppress(QueueFull):
+            self._queue.post(*request, CLAIMED, None, None, posted)
+        return bool(posted)
 
-    def _too_late(self, work: Work | None, in_place: bool) -> TimedOut:
-        name = self._session.name
-        if work is None:
-            return TimedOut(f"the send queue to {name} stayed full: the peer is not keeping up")
-        outcome = "The connection was ended." if in_place else "It is still in flight."
-        return TimedOut(
-            f"{describe(work)} to {name} has not finished in time. {work._why_late()} {outcome}"
-        )
+    def _finish(self, work: Work, deadline: float, *, in_place: bool = False) -> Exchange[None]:
+        if not (yield from self._session.finish(work, deadline)):
+            outcome = "The connection was ended." if in_place else "It is still in flight."
+            raise TimedOut(
+                f"{describe(work)} to {self._session.name} has not finished in time. "
+                f"{why_late(work)} {outcome}"
+            )
+
+    def _check_connected(self) -> None:
+        if not self.connected:
+            raise self._session.error()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from rdmapy._base.checks import BytesLike, instance
 from rdmapy._base.reject_reason import RejectReason
-from rdmapy._base.waiting import Exchange, deadline_after, pause, run
+from rdmapy._base.waiting import Exchange, blocking, deadline_after, pause
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.mailbox import resolve
 from rdmapy.cm.private_data import check_private_data_early
@@ -17,6 +17,7 @@ from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.cm.sockaddr import Address, look_up
 from rdmapy.errors import AddressError, ConnectionRejected, RouteError, TimedOut
 from rdmapy.verbs.domain import ProtectionDomain
+from rdmapy.verbs.handle import handle_of
 
 _T = TypeVar("_T")
 _log = logging.getLogger("rdmapy.cm")
@@ -27,6 +28,7 @@ _LONG_ENOUGH = 2  # seconds, for an attempt whose silence is to mean anything
 _ALWAYS_RETRIED = (RejectReason.STALE_CONNECTION, RejectReason.DUPLICATE_LOCAL_COMM_ID)
 
 
+@blocking
 def connect(
     host: str,
     port: int,
@@ -39,7 +41,7 @@ def connect(
     wait_for_listener: bool = False,
     rejected_as: type[ConnectionRejected] = ConnectionRejected,
     timeout: float | None = DEFAULT_TIMEOUT,
-) -> Connection:
+) -> Exchange[Connection]:
     """Connect to `host`, an IPv4 or IPv6 address or a name.
 
     A peer that remembers a stale connection is tried again, with back-off, until the timeout.
@@ -60,31 +62,13 @@ def connect(
         Unreachable: the connection manager gave up on a silent peer.
         TimedOut: the timeout came first.
     """
-    return run(
-        connecting(
-            host, port, private_data, source, Receives(recv_size, recv_depth), pd,
-            wait_for_listener, rejected_as, deadline_after(timeout),
-        )
-    )  # fmt: skip
-
-
-def connecting(
-    host: str,
-    port: int,
-    private_data: BytesLike,
-    source: str | None,
-    receives: Receives,
-    pd: ProtectionDomain | None,
-    wait_for_listener: bool,
-    rejected_as: type[ConnectionRejected],
-    deadline: float,
-) -> Exchange[Connection]:
+    receives = Receives(recv_size, recv_depth)
     return dial(
         host,
         port,
         receives.queue_sizes,
         lambda session: Connection(session, receives),
-        deadline,
+        deadline_after(timeout),
         private_data=private_data,
         source=source,
         pd=pd,
@@ -114,16 +98,17 @@ def dial(
     if not isinstance(rejected_as, type) or not issubclass(rejected_as, ConnectionRejected):
         raise TypeError(f"rejected_as must be a subclass of ConnectionRejected: {rejected_as!r}")
     if pd is not None:
-        instance("pd", pd, ProtectionDomain)._handle.check_open()
+        handle_of(instance("pd", pd, ProtectionDomain)).check_open()
     data = check_private_data_early(private_data, "connect")
 
     def attempt(peer: Address) -> Exchange[_T]:
-        session = Session((yield from resolve(peer, source, deadline)), pd, sizes)
+        session = Session((yield from resolve(peer, source, deadline)))
         try:
+            session.set_up(pd, sizes)
             made = prepare(session)
             yield from session.connect(deadline, private_data=data, **parameters)
         except BaseException:
-            session.close()
+            session.handle.close()
             raise
         return made
 

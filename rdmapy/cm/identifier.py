@@ -6,28 +6,24 @@ import errno
 import logging
 import math
 import socket
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._base.checks import BytesLike, instance, integer, unsigned
+from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy._native import Pointer, error_number, ffi, lib
-from rdmapy.cm import addresses, sockaddr
-from rdmapy.cm.events import CMEvent, CMEventType
-from rdmapy.cm.private_data import check_private_data
-from rdmapy.cm.rejects import event_error, gave_up, route_error
-from rdmapy.cm.sockaddr import Address
-from rdmapy.errors import VerbsError
+from rdmapy.cm import sockaddr
+from rdmapy.cm.events import CMEventType
+from rdmapy.cm.id_core import IdCore, milliseconds
+from rdmapy.cm.rejects import event_error, route_error
 from rdmapy.verbs.completion_queue import CompletionQueue
-from rdmapy.verbs.context import device_name
 from rdmapy.verbs.device import Device, open_device
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import QPState, QPType
-from rdmapy.verbs.handle import Handle, Resource
-from rdmapy.verbs.path import Path, path_from_native
+from rdmapy.verbs.handle import Resource, handle_of, quiet
+from rdmapy.verbs.path import Path
 from rdmapy.verbs.port import gid_from_native
-from rdmapy.verbs.qp_core import QPCore
 from rdmapy.verbs.queue_pair import SHORT_RNR_TIMER, QueuePair
 
 if TYPE_CHECKING:
@@ -37,11 +33,6 @@ _log = logging.getLogger("rdmapy.cm")
 
 _DEFAULT_READ_DEPTH = 16
 _DEFAULT_RETRY_COUNT = 6  # Soft-RoCE takes 7, the most, to mean for ever
-_ENDS_THE_QP = {
-    CMEventType.REJECTED: "the connection was rejected",
-    CMEventType.DISCONNECTED: "the connection was ended",
-    CMEventType.DEVICE_REMOVAL: "the device was removed",
-}
 
 
 class CMId(Resource):
@@ -52,55 +43,30 @@ class CMId(Resource):
     connection, or rejects its unanswered request.
     """
 
-    def __init__(self, channel: CMChannel, native: Pointer, datagram: bool) -> None:
+    def __init__(self, channel: CMChannel, datagram: bool) -> None:
         self._channel = channel
-        self._datagram = datagram
-        self._device: Device | None = None
-        self._qp: QPCore | None = None
-        self._called: Address | None = None
-        self._asked = (0, 0)
-        self._unanswered = False
-        # On the served channel, the service thread calls this with each event.
-        self._on_event: Callable[[CMEvent], None] | None = None
-        self._handle = Handle(
-            "CM id", native, lambda: lib.rdma_destroy_id(native), (channel._handle,)
-        )
+        self._core = IdCore(handle_of(channel), datagram)
+        self._handle = self._core.handle
 
     @property
     def address(self) -> tuple[str, int] | None:
         """The local host and port, once it is bound or resolved."""
-        with self._handle as native:
-            address = sockaddr.from_native(lib.rdma_get_local_addr(native))
-        return None if address is None else address.pair
+        address = self._core.address
+        return address if address[0] else None
 
     @property
     def peer(self) -> tuple[str, int] | None:
         """The peer's host and port, if there is one."""
-        with self._handle as native:
-            address = self._called or sockaddr.from_native(lib.rdma_get_peer_addr(native))
-        return None if address is None else address.pair
+        peer = self._core.peer
+        return peer if peer[0] else None
 
     @property
     def device(self) -> Device:
         """The device that serves its address. It stays open while you use it."""
-        name = self._device_name
-        if self._device is None or self._device.closed:
-            self._device = open_device(name)
-            self._device._closes_quietly = True
-        return self._device
-
-    @property
-    def _device_name(self) -> str:
-        with self._handle as native:
-            if not native.verbs:
-                raise ValueError("the CM id has no device until it has an address of its own")
-            return device_name(native.verbs.device)
-
-    @property
-    def _is_iwarp(self) -> bool:
-        with self._handle as native:
-            verbs = native.verbs
-            return bool(verbs and verbs.device.transport_type == lib.IBV_TRANSPORT_IWARP)
+        core, name = self._core, self._core.device_name
+        if core.device is None or core.device.closed:
+            core.device = quiet(open_device(name))
+        return core.device
 
     @property
     def path(self) -> Path:
@@ -121,54 +87,34 @@ class CMId(Resource):
 
     def bind(self, host: str, port: int = 0) -> None:
         """Take a local address. Port 0 picks a free one, and "::" stands for every address."""
-        self._bind(run(sockaddr.look_up(host, port, math.inf))[0])
-
-    def _bind(self, address: Address) -> None:
-        action = f"bind to {format_address(address.pair)}"
-        with self._handle as native:
-            addresses.check_usable(address, action, wildcard_ok=True)
-            if address.ip.version == 6 and address.ip.is_unspecified:
-                off = ffi.new("int *")  # IPv4 as well, whatever the host's default
-                option = (lib.RDMA_OPTION_ID, lib.RDMA_OPTION_ID_AFONLY)
-                lib.rdma_set_option(native, *option, off, ffi.sizeof("int"))
-            if lib.rdma_bind_addr(native, address.to_native()):
-                raise addresses.bind_error(error_number(-1), address, action)
+        self._core.bind(run(sockaddr.look_up(host, port, math.inf))[0])
 
     def listen(self, *, backlog: int = 1024) -> None:
         """Take requests on the bound address. Each is a CONNECT_REQUEST event."""
         backlog = integer("backlog", backlog, 1, 1 << 20)
         with self._handle as native:
-            self._check(lib.rdma_listen(native, backlog), "listen")
-        _log.debug("listening on %s", format_address(self.address or ("", 0)))
+            self._core.check(lib.rdma_listen(native, backlog), "listen")
+        _log.debug("listening on %s", format_address(self._core.address))
 
     def resolve_address(self, host: str, port: int, *, timeout: float = 4) -> None:
         """Find the device for a peer: ADDRESS_RESOLVED or ADDRESS_ERROR. `bind` sets a source."""
-        self._resolve_address(
+        self._core.resolve_address(
             run(sockaddr.look_up(host, port, deadline_after(timeout)))[0], timeout
         )
-
-    def _resolve_address(self, peer: Address, timeout: float) -> None:
-        with self._handle as native:
-            addresses.check_usable(peer, f"reach {format_address(peer.pair)}", wildcard_ok=False)
-            _log.debug("resolving the address %s", format_address(peer.pair))
-            before, self._called = self._called, peer
-            if lib.rdma_resolve_addr(native, ffi.NULL, peer.to_native(), _milliseconds(timeout)):
-                code, self._called = error_number(-1), before
-                raise addresses.resolve_error(code, peer.pair)
 
     def resolve_route(self, *, timeout: float = 4) -> None:
         """Find the path to the peer: ROUTE_RESOLVED or ROUTE_ERROR."""
         with self._handle as native:
-            if not native.verbs or self._called is None:
+            if not native.verbs or self._core.called is None:
                 raise ValueError("resolve the address before the route")
-            if lib.rdma_resolve_route(native, _milliseconds(timeout)):
-                raise route_error(error_number(-1), self._called.pair)
+            if lib.rdma_resolve_route(native, milliseconds(timeout)):
+                raise route_error(error_number(-1), self._core.called.pair)
 
     def create_qp(self, pd: ProtectionDomain, cq: CompletionQueue, **options: Any) -> QueuePair:
         """`pd.create_qp`, with the type, the port and the partition that this id needs."""
-        self._check_device("pd", instance("pd", pd, ProtectionDomain)._device)
+        self._core.check_device("pd", instance("pd", pd, ProtectionDomain).device)
         attributes, _ = self._attributes_for(QPState.INIT)
-        kind = QPType.UD if self._datagram else QPType.RC
+        kind = QPType.UD if self._core.datagram else QPType.RC
         with self._handle as native:
             port = native.port_num
         return pd.create_qp(kind, cq, port=port, pkey_index=attributes.pkey_index, **options)
@@ -188,26 +134,28 @@ class CMId(Resource):
         A datagram look-up needs no `qp`, and ends in ESTABLISHED or UNREACHABLE. The two read
         depths are cut to what the device can do.
         """
-        data = self._check_private_data(private_data, "connect")
+        data = self._core.check_private_data(private_data, "connect")
         parameters, _keep = self._parameters(qp, data, responder_resources, initiator_depth)
         parameters.retry_count = unsigned("retry_count", retry_count, 3)
         parameters.rnr_retry_count = unsigned("rnr_retry", rnr_retry, 3)
         with self._handle as native:
-            if self._called is None:
+            if self._core.called is None:
                 raise ValueError("resolve the address and the route before connecting")
-            _log.debug("requesting a connection to %s", format_address(self._called.pair))
+            _log.debug("requesting a connection to %s", format_address(self._core.called.pair))
             result = lib.rdma_connect(native, parameters)
         if result and error_number(result) == errno.ECONNREFUSED:  # Soft-iWARP connects at once
-            refusal = event_error(CMEventType.REJECTED, -errno.ECONNREFUSED, b"", self._called.pair)
+            refusal = event_error(
+                CMEventType.REJECTED, -errno.ECONNREFUSED, b"", self._core.called.pair
+            )
             assert refusal is not None
             raise refusal
-        self._check(result, "connect")
+        self._core.check(result, "connect")
 
     def establish(self) -> None:
         """Accept the server's reply. The connection is then ready, with no further event."""
         self._make_qp_ready(None)
         with self._handle as native:
-            self._check(lib.rdma_establish(native), "accept the reply")
+            self._core.check(lib.rdma_establish(native), "accept the reply")
         _log.debug("established the connection to %s", self._peer_name)
 
     def accept(self, qp: QueuePair, *, private_data: BytesLike = b"", rnr_retry: int = 7) -> None:
@@ -215,32 +163,32 @@ class CMId(Resource):
 
         The read depths are those asked for, cut to the device's. A look-up has no further event.
         """
-        data = self._check_private_data(private_data, "accept")
-        parameters, _keep = self._parameters(instance("qp", qp, QueuePair), data, *self._asked)
+        data = self._core.check_private_data(private_data, "accept")
+        parameters, _keep = self._parameters(instance("qp", qp, QueuePair), data, *self._core.asked)
         parameters.rnr_retry_count = unsigned("rnr_retry", rnr_retry, 3)
-        if not self._datagram:
+        if not self._core.datagram:
             self._make_qp_ready(parameters)
         _log.debug("accepting the request of %s", self._peer_name)
         with self._handle as native:
-            self._check(lib.rdma_accept(native, parameters), "accept")
-        self._unanswered = False
+            self._core.check(lib.rdma_accept(native, parameters), "accept")
+        self._core.unanswered = False
 
     def reject(self, private_data: BytesLike = b"") -> None:
         """Refuse a client's request, or a server's reply. The peer sees reason 28."""
-        data = self._check_private_data(private_data, "reject")
+        data = self._core.check_private_data(private_data, "reject")
         _log.debug("rejecting %s", self._peer_name)
         with self._handle as native:
-            self._check(lib.rdma_reject(native, data, len(data)), "reject")
-        self._unanswered = False
+            self._core.check(lib.rdma_reject(native, data, len(data)), "reject")
+        self._core.unanswered = False
 
     def disconnect(self) -> None:
         """Flush the queue pair and end the connection: DISCONNECTED on both sides."""
         with self._handle as native:
             if not native.verbs:
                 raise ValueError("the CM id is not connected")
-            if self._qp is not None:
-                self._qp.fail("the connection was ended")
-            self._check(lib.rdma_disconnect(native), "disconnect")
+            if self._core.qp is not None:
+                self._core.qp.fail("the connection was ended")
+            self._core.check(lib.rdma_disconnect(native), "disconnect")
 
     def join_multicast(self, group: str) -> None:
         """Join a group on the bound or resolved device: MULTICAST_JOIN or MULTICAST_ERROR.
@@ -249,18 +197,18 @@ class CMId(Resource):
         """
         with self._handle as native:
             result = lib.rdma_join_multicast(native, self._group(group), ffi.NULL)
-            self._check(result, f"join {group}")
+            self._core.check(result, f"join {group}")
 
     def leave_multicast(self, group: str) -> None:
         """Undo `join_multicast`."""
         with self._handle as native:
-            self._check(lib.rdma_leave_multicast(native, self._group(group)), f"leave {group}")
+            self._core.check(lib.rdma_leave_multicast(native, self._group(group)), f"leave {group}")
 
     def _group(self, group: str) -> Pointer:
         address = sockaddr.parse(group, 0)
         if address is None or not address.ip.is_multicast:
             raise ValueError(f"{group!r} is not a multicast address")
-        if not self._datagram:
+        if not self._core.datagram:
             raise ValueError("multicast needs an id that was created with datagram=True")
         return address.to_native()
 
@@ -268,66 +216,40 @@ class CMId(Resource):
     def _peer_name(self) -> str:
         return format_address(self.peer or ("an unknown peer", 0))
 
-    def _check(self, result: int, action: str) -> None:
-        if not result:
-            return
-        code = error_number(result)
-        if code == errno.EINVAL and self._client_gave_up():
-            raise gave_up(self.peer or ("", 0))
-        advice = "The CM id is not at that step." if code == errno.EINVAL else ""
-        raise VerbsError._from_errno(code, action, advice)
-
-    def _client_gave_up(self) -> bool:
-        """The kernel drops the events of a request until it is accepted, so we have to ask."""
-        if not self._unanswered:
-            return False
-        attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.INIT})
-        with self._handle as native:
-            return bool(lib.rdma_init_qp_attr(native, attributes, ffi.new("int *")))
-
-    def _check_private_data(self, data: BytesLike, step: str) -> bytes:
-        return check_private_data(data, step, datagram=self._datagram, iwarp=self._is_iwarp)
-
-    def _check_device(self, name: str, device: Device) -> None:
-        if device.name != self._device_name:
-            raise ValueError(
-                f"{name} is on {device.name}, but this connection goes through {self._device_name}"
-            )
-
     def _parameters(
         self, qp: QueuePair | None, data: bytes, responder: int, initiator: int
     ) -> tuple[Pointer, Pointer]:
         """A struct rdma_conn_param, and the memory that it points to."""
         parameters, memory = ffi.new("struct rdma_conn_param *"), ffi.new("char[]", data)
         parameters.private_data, parameters.private_data_len = memory, len(data)
-        if qp is None and self._datagram:
+        if qp is None and self._core.datagram:
             return parameters, memory
         qp = instance("qp", qp, QueuePair)
         assert qp is not None
-        self._check_device("qp", qp.pd.device)
-        if qp.type != (QPType.UD if self._datagram else QPType.RC):
+        self._core.check_device("qp", qp.pd.device)
+        if qp.type != (QPType.UD if self._core.datagram else QPType.RC):
             raise ValueError(f"this CM id cannot use a {qp.type.name} queue pair")
         parameters.qp_num = qp.number
-        if not self._datagram:
+        if not self._core.datagram:
             limits = qp.pd.device.limits
             responder = unsigned("responder_resources", responder, 8)
             initiator = unsigned("initiator_depth", initiator, 8)
             parameters.responder_resources = min(responder, limits.max_responder_read_depth)
             parameters.initiator_depth = min(initiator, limits.max_initiator_read_depth)
-            parameters.flow_control, parameters.srq = 1, qp._srq is not None
-            self._qp, self._limits = qp._core, limits
+            parameters.flow_control, parameters.srq = 1, core_of(qp).shared is not None
+            self._core.qp, self._limits = core_of(qp), limits
         return parameters, memory
 
     def _attributes_for(self, state: QPState) -> tuple[Pointer, int]:
         attributes, mask = ffi.new("struct ibv_qp_attr *", {"qp_state": state}), ffi.new("int *")
         with self._handle as native:
             result = lib.rdma_init_qp_attr(native, attributes, mask)
-        self._check(result, f"prepare the queue pair for {state.name}")
+        self._core.check(result, f"prepare the queue pair for {state.name}")
         return attributes, mask[0]
 
     def _make_qp_ready(self, accepted: Pointer | None) -> None:
         self._handle.check_open()
-        if self._qp is None:
+        if self._core.qp is None:
             raise ValueError("the CM id has no reply to accept")
         limits = self._limits
         responder = accepted.responder_resources if accepted else limits.max_responder_read_depth
@@ -338,36 +260,4 @@ class CMId(Resource):
             attributes.max_rd_atomic = min(attributes.max_rd_atomic, initiator)
             attributes.min_rnr_timer = SHORT_RNR_TIMER
             if mask:
-                self._qp.modify(attributes, mask)
-
-    def _take_event(self, copy: Pointer, listener: CMId | None) -> CMEvent:
-        kind, status = CMEventType(copy.type), copy.status
-        data = ffi.buffer(copy.private_data, copy.private_data_length)[:]
-        peer = self.peer or ("an unknown peer", 0)
-        _log.debug("%s: %s, status %d", format_address(peer), kind.text, status)
-        depths = copy.connection.responder_resources, copy.connection.initiator_depth
-        if listener is not None:
-            self._asked, self._unanswered = depths, not self._datagram
-        if self._qp is not None and kind == CMEventType.ESTABLISHED and self._is_iwarp:
-            self._qp._entered(QPState.RTS)  # there the kernel moves the queue pair
-        elif self._qp is not None and kind in _ENDS_THE_QP and self._on_event is None:
-            self._qp.fail(_ENDS_THE_QP[kind])
-        has_path = self._datagram and kind in (CMEventType.ESTABLISHED, CMEventType.MULTICAST_JOIN)
-        return CMEvent(
-            type=kind,
-            id=self,
-            listener=listener,
-            status=status,
-            error=event_error(kind, status, data, peer, datagram=self._datagram),
-            private_data=data,
-            responder_resources=depths[0],
-            initiator_depth=depths[1],
-            qp_number=copy.qp_number,
-            qkey=copy.qkey,
-            path=path_from_native(copy.path) if has_path else None,
-        )
-
-
-def _milliseconds(timeout: float) -> int:
-    deadline_after(timeout)  # checks it
-    return max(1, int(min(3600 if timeout is None else timeout, 3600) * 1000))
+                self._core.qp.modify(attributes, mask)

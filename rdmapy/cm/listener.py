@@ -9,9 +9,10 @@ import math
 import time
 
 from rdmapy._base.checks import BytesLike, integer
+from rdmapy._base.core import core_of
 from rdmapy._base.reject_reason import RejectReason
 from rdmapy._base.text import format_address
-from rdmapy._base.waiting import Exchange, Signal, deadline_after, run
+from rdmapy._base.waiting import Exchange, Signal, blocking, deadline_after
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.events import CMEvent
@@ -20,22 +21,21 @@ from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.sockaddr import Address, look_up
 from rdmapy.errors import (
     AddressError,
-    ClosedError,
     ConnectionRejected,
     RdmaError,
     TimedOut,
     Unreachable,
 )
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import Handle, Resource
+from rdmapy.verbs.handle import Handle, Resource, quiet
 
 DEFAULT_BACKLOG = 1024
 # How long a client that does not confirm may keep the next one waiting.
 _STALLED_SECONDS = 1.0
 
 
-class _Backlog(Signal):
-    """What the service thread holds of a listener."""
+class Backlog(Signal):
+    """The inside of a listener, which the service thread fills."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
@@ -45,6 +45,18 @@ class _Backlog(Signal):
         self.unconfirmed: dict[Connection, float] = {}
         self.failure: RdmaError | None = None
         self.closed = False
+        self.handle: Handle
+
+    def check(self) -> None:
+        self.handle.check_open()
+        if self.failure is not None:
+            raise self.failure
+
+    def next_request(self) -> ConnectRequest | None:
+        self.check()
+        with contextlib.suppress(IndexError):
+            return self.requests.popleft()
+        return None
 
     def on_event(self, event: CMEvent) -> None:
         if event.listener is None:
@@ -63,9 +75,9 @@ class _Backlog(Signal):
 
     def close(self) -> None:
         self.closed = True
-        with contextlib.suppress(IndexError):
-            while True:
-                self.requests.popleft().close()
+        for request in self.requests.copy():
+            request.close()
+        self.requests.clear()
         for connection in self.unconfirmed.copy():
             if self.unconfirmed.pop(connection, None) is not None:
                 connection.close()
@@ -75,38 +87,48 @@ class Listener(Resource):
     """Made by `listen`. Closing it rejects the requests that wait, and leaves connections alone."""
 
     def __init__(self, address: Address, backlog: int) -> None:
-        self._backlog = waiting = _Backlog(backlog)
-        cm_id = served_channel().create_id()
-        cm_id._closes_quietly = True
-        cm_id._on_event = waiting.on_event
-        try:
-            cm_id._bind(address)
-            cm_id.listen()
-        except BaseException:
-            cm_id.close()
-            raise
+        self._core = self._backlog = waiting = Backlog(backlog)
+        cm_id = quiet(served_channel().create_id())
+        core = core_of(cm_id)
+        core.on_event = waiting.on_event
 
         def destroy() -> None:
             cm_id.close()
             waiting.close()
 
-        self._address = cm_id.address or address.pair
-        name = f"listener on {format_address(self._address)}"
-        self._handle = Handle(name, None, destroy, (cm_id._handle,), signal=waiting)
+        self._handle = waiting.handle = Handle("listener", destroy, None, signal=waiting)
+        try:
+            self._handle.attach((core.handle,))
+            core.bind(address)
+            cm_id.listen()
+            self._address = cm_id.address or address.pair
+            self._handle.name = f"listener on {format_address(self._address)}"
+        except BaseException:
+            self._handle.close()
+            raise
 
     @property
     def address(self) -> tuple[str, int]:
         """The host and port that it listens on."""
         return self._address
 
-    def get_request(self, *, timeout: float | None = None) -> ConnectRequest:
+    @blocking
+    def get_request(self, *, timeout: float | None = None) -> Exchange[ConnectRequest]:
         """The next request, for you to accept or reject.
 
         Raises:
             TimedOut: none has come.
         """
-        return run(self._get_request(deadline_after(timeout)))
+        requests, deadline = self._backlog.requests, deadline_after(timeout)
+        while True:
+            self._backlog.check()
+            if requests:  # no call from here on, so neither a thread nor a signal comes between
+                request = requests[0]
+                del requests[0]
+                return request
+            yield from self._sleep(deadline, deadline)
 
+    @blocking
     def accept(
         self,
         *,
@@ -115,7 +137,7 @@ class Listener(Resource):
         recv_depth: int = DEFAULT_RECV_DEPTH,
         pd: ProtectionDomain | None = None,
         timeout: float | None = None,
-    ) -> Connection:
+    ) -> Exchange[Connection]:
         """`get_request` and `ConnectRequest.accept` in one, skipping clients that have given up.
 
         A timeout loses no client: the next call finishes a handshake that was under way.
@@ -124,71 +146,51 @@ class Listener(Resource):
             ConnectionRejected: a client rejected the reply. The listener goes on.
             TimedOut: no connection was made.
         """
-        receives = Receives(recv_size, recv_depth)
-        return run(self._accept(private_data, receives, pd, deadline_after(timeout)))
-
-    def _next_request(self) -> ConnectRequest | None:
-        self._handle.check_open()
-        if self._backlog.failure is not None:
-            raise self._backlog.failure
-        try:
-            return self._backlog.requests.popleft()
-        except IndexError:
-            return None
-
-    def _get_request(self, deadline: float) -> Exchange[ConnectRequest]:
-        while (request := self._next_request()) is None:
-            yield from self._sleep(deadline, deadline)
-        return request
-
-    def _accept(
-        self,
-        private_data: BytesLike,
-        receives: Receives,
-        pd: ProtectionDomain | None,
-        deadline: float,
-    ) -> Exchange[Connection]:
+        receives, deadline = Receives(recv_size, recv_depth), deadline_after(timeout)
         data = check_private_data_early(private_data, "accept")
         backlog, unconfirmed = self._backlog, self._backlog.unconfirmed
         while True:
             self._handle.check_open()
-            if connection := self._take_confirmed():
+            connection = self._next_confirmed()
+            if connection is not None and connection in unconfirmed:  # as in `get_request`
+                del unconfirmed[connection]
                 return connection
             stalls = max(unconfirmed.copy().values(), default=-math.inf) + _STALLED_SECONDS
             if time.monotonic() < stalls:
                 yield from self._sleep(deadline, min(stalls, deadline))
-            elif (request := self._next_request()) is None:
+            elif (request := backlog.next_request()) is None:
                 yield from self._sleep(deadline, deadline)
-            elif request._abandoned:
+            elif core_of(request).id.client_gave_up():
                 request.close()
             else:
                 try:
                     with request:
-                        connection = request._start_connection(data, receives, pd)
+                        connection = core_of(request).start_connection(data, receives, pd)
                 except ConnectionRejected:
                     continue  # it gave up just now
-                connection._session.mailbox.sleepers.append(backlog)
+                core_of(connection).mailbox.sleepers.append(backlog)
                 unconfirmed[connection] = time.monotonic()
                 if backlog.closed:
                     backlog.close()
 
-    def _take_confirmed(self) -> Connection | None:
+    def _next_confirmed(self) -> Connection | None:
+        """It stays among the unconfirmed, for the caller to take. Those that failed are closed."""
         backlog = self._backlog
         for connection in backlog.unconfirmed.copy():
-            mailbox = connection._session.mailbox
-            answered = mailbox.events or connection.closed
-            if not answered or backlog.unconfirmed.pop(connection, None) is None:
+            mailbox = core_of(connection).mailbox
+            events = mailbox.events.copy()
+            if not events and not connection.closed:
                 continue
-            mailbox.sleepers.remove(backlog)
+            with contextlib.suppress(ValueError):
+                mailbox.sleepers.remove(backlog)
             backlog.notify()  # another `accept` may now begin the next handshake
-            try:
-                run(connection._session.accepted(0))
-            except BaseException as error:
-                connection.close()
-                if _has_gone(error):
-                    continue
-                raise
-            return connection
+            # A disconnect counts too: if the confirmation is lost, the client may send and leave.
+            error = events[0].error if events else None
+            if error is None and not connection.closed:
+                return connection
+            connection.close()
+            if backlog.unconfirmed.pop(connection, None) and error and not _has_gone(error):
+                raise error
         return None
 
     def _sleep(self, deadline: float, wake_at: float) -> Exchange[None]:
@@ -201,10 +203,11 @@ def _has_gone(error: BaseException) -> bool:
     """Whether a handshake failed for a reason that should not stop a server's loop."""
     if isinstance(error, ConnectionRejected):
         return error.reason in (RejectReason.TIMEOUT, RejectReason.STALE_CONNECTION)
-    return isinstance(error, ClosedError | Unreachable)
+    return isinstance(error, Unreachable)
 
 
-def listen(host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG) -> Listener:
+@blocking
+def listen(host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG) -> Exchange[Listener]:
     """Listen on `host`, or with None on every address. Port 0 picks a free port.
 
     Requests beyond `backlog` that you have not yet taken are rejected.
@@ -212,10 +215,6 @@ def listen(host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG) -> Li
     Raises:
         AddressError: the port is in use, or no RDMA device serves the address.
     """
-    return run(listening(host, port, backlog))
-
-
-def listening(host: str | None, port: int, backlog: int) -> Exchange[Listener]:
     backlog = integer("backlog", backlog, 1, 1 << 20)
     addresses: list[Address] = []
     for name in (

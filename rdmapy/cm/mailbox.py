@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
+from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, Signal, until
 from rdmapy.cm.addresses import explain_fault_towards
@@ -13,6 +14,7 @@ from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.identifier import CMId
 from rdmapy.cm.sockaddr import Address, look_up
 from rdmapy.errors import AddressError, RouteError, TimedOut
+from rdmapy.verbs.handle import quiet
 
 # For the kernel. Long enough for three ARP requests, after which its error is the better one.
 _RESOLVE_SECONDS = 4
@@ -24,13 +26,11 @@ class Mailbox(Signal):
 
     def __init__(self, cm_id: CMId) -> None:
         super().__init__()
-        self.id = cm_id
+        self.id, self.core = quiet(cm_id), core_of(cm_id)
         self.events: collections.deque[CMEvent] = collections.deque()
         # Runs on the service thread after an event was stored.
         self.on_event: Callable[[CMEvent], None] | None = None
-        cm_id._closes_quietly = True
-        cm_id._handle.signal = self
-        cm_id._on_event = self._deliver
+        self.core.handle.signal, self.core.on_event = self, self._deliver
 
     def _deliver(self, event: CMEvent) -> None:
         if event.type in _UNINTERESTING:
@@ -44,32 +44,40 @@ class Mailbox(Signal):
         """Raises the event's error if it has one, and TimedOut with `late` if none comes."""
         if not (yield from until(lambda: self.events or self.id.closed, self, deadline)):
             raise TimedOut(late)
-        self.id._handle.check_open()
+        self.core.handle.check_open()
         event = self.events.popleft()
         if event.error is not None:
             raise event.error
         return event
 
     def close(self) -> None:
-        self.id.close()
-        self.on_event = self.id._on_event = self.id._handle.signal = self.id._device = None
-        self.events.clear()
+        close_id(self.id)
+
+
+def close_id(cm_id: CMId) -> None:
+    """Also breaks the cycles through its mailbox, which the collector would take long to find."""
+    core = core_of(cm_id)
+    cm_id.close()
+    if isinstance(mailbox := core.handle.signal, Mailbox):
+        mailbox.on_event = None
+        mailbox.events.clear()
+    core.on_event = core.handle.signal = core.device = None
 
 
 def resolve(
     peer: Address, source: str | None, deadline: float, *, datagram: bool = False
 ) -> Exchange[Mailbox]:
     """A new id with its address and route resolved. The caller closes it."""
-    mailbox = Mailbox(served_channel().create_id(datagram=datagram))
-    name = format_address(peer.pair)
+    name, cm_id = format_address(peer.pair), served_channel().create_id(datagram=datagram)
     try:
+        mailbox = Mailbox(cm_id)
         if source is not None:
             sources = yield from look_up(source, 0, deadline)
             fitting = [local for local in sources if local.ip.version == peer.ip.version]
             if not fitting:
                 raise AddressError(f"cannot reach {name} from {source}: their IP versions differ")
-            mailbox.id._bind(fitting[0])
-        mailbox.id._resolve_address(peer, _RESOLVE_SECONDS)
+            mailbox.core.bind(fitting[0])
+        mailbox.core.resolve_address(peer, _RESOLVE_SECONDS)
         late = f"{name} did not answer ARP or neighbour discovery in time; try ping(8)"
         try:
             yield from mailbox.next_event(deadline, late)
@@ -81,7 +89,7 @@ def resolve(
         late = f"no path to {name} was found in time; check the subnet manager"
         yield from mailbox.next_event(deadline, late)
     except BaseException:
-        mailbox.close()
+        close_id(cm_id)
         raise
     return mailbox
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from rdmapy._base.host import errno_error
 from rdmapy._base.reject_reason import RejectReason as Reason
 from rdmapy._base.text import format_address, format_private_data
 from rdmapy.cm.addresses import resolve_error
@@ -85,7 +86,7 @@ def event_error(
         case CMEventType.ROUTE_ERROR:
             return route_error(code, peer)
         case CMEventType.MULTICAST_ERROR:
-            return VerbsError._from_errno(code, "join or stay in the multicast group")
+            return errno_error(VerbsError, code, "join or stay in the multicast group")
         case CMEventType.DEVICE_REMOVAL:
             return Disconnected("the RDMA device was removed")
     return None
@@ -107,7 +108,7 @@ def route_error(code: int, peer: tuple[str, int]) -> RouteError:
         "On InfiniBand, check the subnet manager and that both ports share a partition. "
         "On RoCE, check that the interface is up and its MTU is at least 1280."
     )
-    return RouteError._from_errno(code, f"find a path to {format_address(peer)}", advice)
+    return errno_error(RouteError, code, f"find a path to {format_address(peer)}", advice)
 
 
 def _refused_by_program(data: bytes) -> str:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-from rdmapy._base.checks import instance
+from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
-from rdmapy._base.waiting import Exchange, run
+from rdmapy._base.waiting import Exchange, run, until
 from rdmapy._native import lib
+from rdmapy.cm import shared_buffers
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.mailbox import Mailbox
 from rdmapy.cm.rejects import SILENCE
@@ -27,18 +29,18 @@ from rdmapy.errors import (
     TimedOut,
     VerbsError,
 )
+from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.device import open_device
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import CompletionStatus
 from rdmapy.verbs.failures import completion_error
-from rdmapy.verbs.handle import Handle, Rank
+from rdmapy.verbs.handle import Handle, Rank, insist, quiet
+from rdmapy.verbs.rings import ReceiveRing, SendRing
 from rdmapy.verbs.work import Work
 
 _log = logging.getLogger("rdmapy.cm")
 
 _FLUSH_SECONDS = 2
-# The sessions on each domain that the library made itself, which closes with the last of them.
-_sessions_on: dict[Handle, dict[Handle, None]] = {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,58 +59,60 @@ class _FailedAndDisconnected(CompletionError, Disconnected):
 
 
 class Session:
-    """Takes over `mailbox`, and closes it even if setting up fails.
+    """Takes over `mailbox`. `set_up` comes next, once there is an owner to call `close`.
 
     Attributes:
         ended: None while the connection works, else why it does not. By then the queue pair is in
             the error state, and every message that arrived is in the completion queue.
-        on_end: called once, in any thread, when `ended` is set. They must not wait.
-        on_close: called, last first, after the queue pair was told to close.
+        on_end: called in any thread when `ended` is set. They must not wait.
+        on_close: takes a step for after the queue pair was told to close; the last comes first.
+            Like those of `on_end` it may be repeated, if a signal handler interrupts it.
     """
 
-    def __init__(self, mailbox: Mailbox, pd: ProtectionDomain | None, sizes: QueueSizes) -> None:
+    def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
         self.ended: str | None = None
         self.private_data = b""
         self.on_end: list[Callable[[], None]] = []
-        self._ending = False
-        self._cleanup = cleanup = contextlib.ExitStack()
-        self.on_close = cleanup.callback
-        try:
-            self._set_up(pd, sizes)
-        except BaseException:
-            mailbox.close()
-            cleanup.close()
-            raise
+        self._ending = True  # there is nothing to end yet
+        self._closing_steps: list[Callable[[], object]] = []
+        self.on_close = self._closing_steps.append
+        self.handle = Handle("connection", self._destroy, None, Rank.QUEUE_PAIR)
 
-    def _set_up(self, pd: ProtectionDomain | None, sizes: QueueSizes) -> None:
-        cm_id = self.mailbox.id
-        self.peer, self.address = cm_id.peer or ("", 0), cm_id.address or ("", 0)
+    def set_up(self, pd: ProtectionDomain | None, sizes: QueueSizes) -> None:
+        cm_id = self.mailbox.core
+        self.peer, self.address, self.is_iwarp = cm_id.peer, cm_id.address, cm_id.is_iwarp
         self.name = format_address(self.peer)
-        if pd is None:
-            device = open_device(cm_id._device_name)
-            with contextlib.ExitStack() as undo:
-                undo.callback(device.close)
-                pd = device.create_pd()
-                undo.pop_all()
-            device._closes_quietly = pd._closes_quietly = True
-            _sessions_on[pd._handle] = {}
-        self.pd = instance("pd", pd, ProtectionDomain)
-        if pd._handle in _sessions_on:
-            _sessions_on[pd._handle][cm_id._handle] = None
-            self.on_close(_leave_domain, pd, cm_id._handle)
-        cm_id._check_device("pd", pd.device)
-        self.cq = pd.device.create_cq(sizes.max_send_wr + sizes.max_recv_wr)
+        self.handle.name = f"connection to {self.name}"
+        given = pd is not None
+        self.pd = pd = pd or quiet(quiet(open_device(cm_id.device_name)).create_pd())
+        cm_id.check_device("pd", pd.device)
+        self.on_close(functools.partial(shared_buffers.leave, pd, self.handle))
+        self.buffers = shared_buffers.join(pd, self.handle)
+        self.buffers.owns_domain |= not given
+        self.cq = quiet(pd.device.create_cq(sizes.max_send_wr + sizes.max_recv_wr))
         self.on_close(self.cq.close)
-        self.qp = cm_id.create_qp(pd, self.cq, **dataclasses.asdict(sizes))
-        self.cq._closes_quietly = self.qp._closes_quietly = True
-        self.tracker = self.cq._tracker
-        self.handle = Handle(
-            f"connection to {self.name}", None, self._destroy, (self.qp._handle,), Rank.QUEUE_PAIR,
-            self.tracker,
-        )  # fmt: skip
-        self.qp._core.health.on_failure = self._on_qp_failure
+        self.qp = quiet(self.mailbox.id.create_qp(pd, self.cq, **dataclasses.asdict(sizes)))
+        self.queues = core_of(self.qp)
+        self.tracker = self.handle.signal = core_of(self.cq)
+        self._ending = False
+        self.handle.attach((self.queues.handle,))
+        self.queues.health.on_failure = self._on_qp_failure
         self.mailbox.on_event = self._on_event
+
+    def send_ring(self, longest: int) -> SendRing:
+        """A ring that takes data of up to `longest` bytes."""
+        return SendRing(self.queues.send, self._memory(4 * longest))
+
+    def receive_ring(self, size: int) -> ReceiveRing:
+        """A ring that fills the receive queue with buffers of `size` bytes."""
+        count = self.queues.capacity.max_recv_wr
+        return ReceiveRing(self.queues.recv, self._memory(size * count), size)
+
+    def _memory(self, size: int) -> Buffer:
+        memory = self.buffers.acquire(size)
+        self.on_close(memory.close)
+        return memory
 
     def connect(self, deadline: float, **parameters: Any) -> Exchange[None]:
         """The client's half of the handshake, with the arguments of `CMId.connect`."""
@@ -135,19 +139,46 @@ class Session:
         late = f"{self.name} did not confirm the connection in time"
         yield from self.mailbox.next_event(deadline, late)
 
+    def finish(self, work: Work, deadline: float) -> Exchange[bool]:
+        """Wait for `work` to succeed. Returns False if the deadline comes first."""
+        try:
+            in_time = yield from core_of(work).finished(work, deadline)
+        except ClosedError:
+            raise self.error() from None
+        if work.status:
+            raise self.error(work)
+        return in_time
+
+    def arrival(self, ring: ReceiveRing, deadline: float) -> Exchange[bool]:
+        """Wait until `ring` has a message. Returns False if the deadline comes first."""
+        while True:
+            self.handle.check_open()
+            ended = self.ended  # read first: whatever arrived before the end is collected next
+            if ring.linger(0.0):
+                return True
+            oldest = ring.oldest
+            if oldest is not None and oldest.status:
+                raise self.error(oldest)
+            if ended is not None or self.handle.closed:
+                raise self.error()
+            ring.refill()
+            if time.monotonic() >= deadline:
+                return False
+            yield self.tracker, deadline
+
     def end(self, reason: str) -> None:
         """Stop the queue pair, tell the peer and wake the waiters. Safe anywhere, at any time."""
         ending, self._ending = self._ending, True
-        if ending:
-            return
-        _log.debug("the connection to %s ends: %s", self.name, reason)
-        try:
-            self.qp._core.fail(reason)
-            with contextlib.suppress(ClosedError), self.mailbox.id._handle as native:
-                lib.rdma_disconnect(native)  # fails, harmlessly, if it was never connected
-        finally:
-            self.ended = reason
-            self.tracker.notify()
+        if not ending:
+            insist(self._end, reason)
+
+    def _end(self, reason: str) -> None:
+        self.queues.fail(reason)
+        with contextlib.suppress(ClosedError), self.mailbox.core.handle as native:
+            lib.rdma_disconnect(native)  # fails, harmlessly, if it was never connected
+        self.ended = reason
+        _log.debug("the connection to %s has ended: %s", self.name, reason)
+        self.tracker.notify()
         for callback in self.on_end:
             callback()
 
@@ -155,7 +186,7 @@ class Session:
         """What to raise for a connection that has ended, or for `failed` work on it."""
         if self.handle.closed:
             return self.handle.closed_error()
-        health = self.qp._core.health
+        health = self.queues.health
         cause = health.first_error
         if failed is not None and failed.status != CompletionStatus.FLUSHED:
             cause = completion_error(failed)
@@ -169,16 +200,13 @@ class Session:
             vendor_error=cause.vendor_error,
         )
 
-    def reclaim(self, work: Work, reason: str) -> None:
-        """End the connection, and block until the device has let go of the memory of `work`."""
-        if work.done:
+    def reclaim(self, has_let_go: Callable[[], object], reason: str) -> None:
+        """If the device still has some memory, end the connection and block until it lets go."""
+        if has_let_go():
             return
         self.end(reason)
-        try:
-            with contextlib.suppress(RdmaError, ValueError):
-                run(work._finished(time.monotonic() + _FLUSH_SECONDS))
-        finally:
-            if work.status is None:
+        with contextlib.suppress(ClosedError):
+            if not run(until(has_let_go, self.tracker, time.monotonic() + _FLUSH_SECONDS)):
                 self.close()
 
     def close(self) -> None:
@@ -191,30 +219,19 @@ class Session:
             self.end(str(event.error).partition("\n")[0].rstrip("."))
 
     def _on_qp_failure(self) -> None:
-        health = self.qp._core.health
+        health = self.queues.health
         first = health.first_error and str(health.first_error).partition("\n")[0].rstrip(".")
         self.end(
             first or health.reason or "its queue pair failed, perhaps on a request by the peer"
         )
 
     def _destroy(self) -> None:
-        try:
-            self.end("it was closed")
-        finally:
-            self.on_end.clear()
-            self.qp._core.health.on_failure = None
-            self.mailbox.close()
-            self.qp.close()
-            self._cleanup.close()
-
-
-def _leave_domain(pd: ProtectionDomain, session: Handle) -> None:
-    sessions = _sessions_on.get(pd._handle, {})
-    sessions.pop(session, None)
-    if not sessions:
-        _sessions_on.pop(pd._handle, None)
-        pd.close()
-        device = pd._device
-        # The program may have made more on that device; then it closes when that is dropped.
-        if all(child.closed for child in device._handle.children.copy()):
-            device.close()
+        self.end("it was closed")
+        self.on_end.clear()
+        self.mailbox.close()
+        if hasattr(self, "queues"):
+            self.queues.health.on_failure = None
+            self.queues.handle.close()
+        for step in reversed(self._closing_steps):
+            step()
+        self._closing_steps.clear()

@@ -1,68 +1,64 @@
-"""The buffers that the connections of one protection domain share."""
+"""The registered memory that the connections of one protection domain share."""
 
 from __future__ import annotations
 
 from rdmapy.buffers.cache import BufferCache
-from rdmapy.buffers.pool import BufferPool
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import Handle
+from rdmapy.verbs.handle import Handle, handle_of, quiet
 
-SEND_SIZE = 1024
-_SENDS_IN_A_POOL = 4
 _MAX_IDLE_BYTES = 16 << 20
 
 _by_domain: dict[Handle, SharedBuffers] = {}
 
 
 class SharedBuffers:
-    """Pools by size, which grow a pool at a time, and a cache for long messages."""
+    """Their rings and long messages come from one cache, which closes when the last user leaves.
+
+    Attributes:
+        owns_domain: the library made the domain, so that closes then too.
+    """
 
     def __init__(self, pd: ProtectionDomain) -> None:
         self._pd = pd
-        self._pools: dict[int, list[BufferPool]] = {}
-        self._cache = BufferCache(pd, max_idle_bytes=_MAX_IDLE_BYTES)
-        self._cache._closes_quietly = True
-        self._users = 1
+        self._cache = quiet(BufferCache(pd, max_idle_bytes=_MAX_IDLE_BYTES))
+        self.users: dict[Handle, None] = {}
+        self.owns_domain = False
 
-    @classmethod
-    def join(cls, pd: ProtectionDomain) -> SharedBuffers:
-        """Those of `pd`. They are closed when the last user leaves."""
-        shared = _by_domain.get(pd._handle)
-        if shared is not None and shared._users:
-            shared._users += 1
-            return shared
-        _by_domain[pd._handle] = shared = cls(pd)
-        return shared
+    def acquire(self, size: int) -> Buffer:
+        return quiet(self._cache.acquire(size))
 
-    def leave(self) -> None:
-        self._users -= 1
-        if self._users:
-            return
-        if _by_domain.get(self._pd._handle) is self:
-            del _by_domain[self._pd._handle]
+    def close(self) -> None:
         self._cache.close()
-        for pools in self._pools.values():
-            for pool in pools:
-                pool.close()
+        if self.owns_domain:
+            device = self._pd.device
+            self._pd.close()
+            # The program may have made more on that device; then it closes when that is dropped.
+            if all(child.closed for child in handle_of(device).children.copy()):
+                device.close()
 
-    def slot(self, size: int, grow_by: int) -> Buffer:
-        """A buffer of `size` bytes. If every pool is empty, one of `grow_by` slots is added."""
-        pools = self._pools.setdefault(size, [])
-        for place, pool in enumerate(pools):
-            # Not `acquire`: on an empty pool, that polls every completion queue of the device.
-            if pool._shelf.idle and (lent := pool._shelf.take(size, pool)) is not None:
-                if place:
-                    pools[:] = pools[place:] + pools[:place]  # the next search starts here
-                return lent
-        pool = BufferPool(self._pd, size=size, count=grow_by)
-        pool._closes_quietly = True
-        buffer = pool.acquire()
-        pools.insert(0, pool)
-        return buffer
 
-    def scratch(self, size: int) -> Buffer:
-        """A buffer of at least `size` bytes."""
-        if size <= SEND_SIZE:
-            return self.slot(SEND_SIZE, _SENDS_IN_A_POOL)
-        return self._cache.acquire(size)
+def join(pd: ProtectionDomain, user: Handle) -> SharedBuffers:
+    domain = handle_of(pd)
+    while True:
+        shared = _by_domain.get(domain)
+        if shared is not None and shared.users:  # no call before the entry: see verbs/handle.py
+            shared.users[user] = None
+            return shared
+        made = SharedBuffers(pd)
+        made.users[user] = None
+        if shared is not None:  # its last user is closing it
+            _by_domain[domain] = made
+        if _by_domain.setdefault(domain, made) is made:
+            return made
+
+
+def leave(pd: ProtectionDomain, user: Handle) -> None:
+    """May be repeated, and need not follow a `join`."""
+    domain = handle_of(pd)
+    if (shared := _by_domain.get(domain)) is not None:
+        shared.users.pop(user, None)
+        if not shared.users:
+            shared.close()
+            if _by_domain.get(domain) is shared:
+                del _by_domain[domain]

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from rdmapy import gsi, mad
+from rdmapy._base.core import core_of
 from rdmapy._base.reject_reason import RejectReason
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm.connector import connect
@@ -36,8 +37,8 @@ def check_peer(host: str, source: str | None, timeout: float) -> Iterator[Findin
     try:
         cm_id = mailbox.id
         (peer, _), (local, _) = cm_id.peer or (host, 0), cm_id.address or ("", 0)
-        device = cm_id._device_name
-        path = None if cm_id._is_iwarp else cm_id.path
+        device = core_of(cm_id).device_name
+        path = None if core_of(cm_id).is_iwarp else cm_id.path
     finally:
         mailbox.close()
     name = peer if peer == host else f"{host} ({peer})"

@@ -21,6 +21,7 @@ from rdmapy.mad import Mad
 from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import LinkLayer
+from rdmapy.verbs.handle import handle_of, quiet
 from rdmapy.verbs.path import Path, as_gid
 from rdmapy.verbs.port import Gid, Port
 
@@ -106,7 +107,7 @@ class AddressBook:
                     return result
                 self._awaited.append(signal)
                 try:
-                    self._pd._handle.check_open()
+                    handle_of(self._pd).check_open()
                     yield signal, deadline
                 finally:
                     self._awaited.remove(signal)
@@ -127,7 +128,7 @@ class AddressBook:
             if path.port not in (None, self._port):
                 raise ValueError(f"the path starts at port {path.port}, not at port {self._port}")
             handle = self._pd.create_address_handle(dataclasses.replace(path, port=self._port))
-            handle._closes_quietly = True
+            quiet(handle)
             if len(self._known) >= _REMEMBERED:
                 self.forget_all()
             # Hardware puts the queue pair's own Q_Key in place of a controlled one: the same.
@@ -159,7 +160,7 @@ class AddressBook:
     def _ask_the_cm(self, host: str, deadline: float) -> Exchange[Path]:
         mailbox = yield from resolve_host(host, 0, None, deadline, datagram=True)
         with contextlib.closing(mailbox):
-            path, name = mailbox.id.path, mailbox.id._device_name
+            path, name = mailbox.id.path, mailbox.core.device_name
         if (name, path.port) != (self._pd.device.name, self._port):
             raise AddressError(
                 f"the route to {host} leaves by port {path.port} of {name}, not by port "

@@ -12,9 +12,11 @@ import functools
 import logging
 import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rdmapy._base.checks import unsigned
+from rdmapy._base.core import core_of
+from rdmapy._base.host import errno_error
 from rdmapy.buffers.pool import BufferPool
 from rdmapy.errors import AddressError, ClosedError, RdmaError, TransitionError, VerbsError
 from rdmapy.gsi import table
@@ -27,21 +29,14 @@ from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.device import Device
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Opcode, QPState, QPType
-from rdmapy.verbs.handle import Resource
+from rdmapy.verbs.handle import handle_of, quiet
 from rdmapy.verbs.posting import Receiving
 from rdmapy.verbs.queue_pair import QueuePair
 from rdmapy.verbs.work import GRH_SIZE, Work
 
 _log = logging.getLogger("rdmapy.gsi")
-_R = TypeVar("_R", bound=Resource)
 
 _SHORTEST_STREAM = 1024
-
-
-def _quiet(resource: _R) -> _R:
-    """The port warns if it is dropped unclosed, so its parts need not."""
-    resource._closes_quietly = True
-    return resource
 
 
 class _Receives:
@@ -49,7 +44,7 @@ class _Receives:
 
     def __init__(self, pd: ProtectionDomain, queue: Receiving, depth: int) -> None:
         self.queue = queue
-        self.pool = _quiet(BufferPool(pd, size=GRH_SIZE + Mad.SIZE, count=depth))
+        self.pool = quiet(BufferPool(pd, size=GRH_SIZE + Mad.SIZE, count=depth))
         self._buffers = [self.pool.acquire() for _ in range(depth)]
         self.idle = self._buffers[:]
 
@@ -88,15 +83,15 @@ class FanOut:
         # With a shared receive queue, a partition costs a queue pair and nothing else.
         receives = recv_depth * (1 if limits.max_srq_wr else max(length, 1))
         with contextlib.ExitStack() as undo:
-            self._cq = _quiet(device.create_cq(min(send_depth + receives, limits.max_cq_size)))
+            self._cq = quiet(device.create_cq(min(send_depth + receives, limits.max_cq_size)))
             undo.callback(self._cq.close)
-            self.signal = self._cq._tracker
-            self.pd = pd = undo.enter_context(_quiet(device.create_pd()))
-            self._send_pool = _quiet(BufferPool(pd, size=Mad.SIZE, count=send_depth))
+            self.signal = core_of(self._cq)
+            self.pd = pd = undo.enter_context(quiet(device.create_pd()))
+            self._send_pool = quiet(BufferPool(pd, size=Mad.SIZE, count=send_depth))
             self._send_buffers: list[Buffer] = []
             self._srq, self._shared = None, None
             if limits.max_srq_wr:
-                self._srq = _quiet(pd.create_srq(self._cq, max_recv_wr=recv_depth))
+                self._srq = quiet(pd.create_srq(self._cq, max_recv_wr=recv_depth))
                 self._shared = _Receives(pd, self._srq, recv_depth)
                 self._shared.post()
             undo.pop_all()
@@ -147,9 +142,9 @@ class FanOut:
         """Deal with all that has finished or failed."""
         self._take_finished()
         if self._srq is not None and not self.breakdown:
-            self.breakdown = self._srq._recv.health.reason
+            self.breakdown = core_of(self._srq).health.reason
         if self.breakdown:
-            self._cq._handle.check_open()
+            handle_of(self._cq).check_open()
             raise VerbsError(f"{self.name} has stopped: {self.breakdown}", errno=errno.EIO)
         while self._ailing:
             if lane := self._by_qp.get(self._ailing.pop()):
@@ -277,9 +272,9 @@ class FanOut:
         except BaseException:
             qp.close()
             raise
-        qp._core.health.on_failure = functools.partial(self._suspect, qp.number)
+        core_of(qp).health.on_failure = functools.partial(self._suspect, qp.number)
         partition = Partition(pkey=pkey, pkey_index=index, qp_number=qp.number)
-        return Lane(partition, _quiet(qp), receives)
+        return Lane(partition, quiet(qp), receives)
 
     def _suspect(self, qp_number: int) -> None:
         """In any thread, without the lock."""
@@ -288,7 +283,8 @@ class FanOut:
 
     def _report(self, index: int, error: RdmaError) -> None:
         if isinstance(error, TransitionError) and error.errno == errno.EPERM and self._qkey >> 31:
-            error = VerbsError._from_errno(
+            error = errno_error(
+                VerbsError,
                 errno.EPERM,
                 f"use Q_Key {self._qkey:#x} on {self.name}",
                 "It is a controlled Q_Key, which needs CAP_NET_RAW: run as root, or grant that "

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from rdmapy._base.checks import instance, integer, unsigned
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, deadline_after, run
 from rdmapy.errors import ClosedError, CompletionError, RdmaError, RdmaUnavailable, TimedOut
 from rdmapy.gsi.addresses import Address, AddressBook, describe
@@ -72,11 +73,11 @@ class GsiPort(Resource):
         recv_depth: int = DEFAULT_RECV_DEPTH,
     ) -> None:
         limits, limit = instance("device", device, Device).limits, f"the limit of {device.name}"
-        if device._context.is_iwarp:
+        if core_of(device).context.is_iwarp:
             raise RdmaUnavailable(f"{device.name} is iWARP, which has no management datagrams")
         if pkey_table is not None and not callable(pkey_table):
             raise TypeError("pkey_table must be a function that returns the table")
-        port, qkey = device._choose_port(port), unsigned("qkey", qkey, 32)
+        port, qkey = core_of(device).choose_port(port), unsigned("qkey", qkey, 32)
         send_depth = integer("send_depth", send_depth, 1, limits.max_qp_wr, limit=limit)
         deepest = limits.max_srq_wr or limits.max_qp_wr
         recv_depth = integer("recv_depth", recv_depth, 1, deepest, limit=limit)
@@ -88,7 +89,7 @@ class GsiPort(Resource):
         entries = valid_entries(table)
         self._queues = queues = FanOut(device, port, qkey, send_depth, recv_depth, len(table))
         self._addresses = addresses = AddressBook(queues.pd, port, qkey)
-        listeners = device._inbox.listeners
+        listeners = core_of(device).inbox.listeners
 
         def destroy() -> None:
             listeners.pop(queues, None)
@@ -96,7 +97,7 @@ class GsiPort(Resource):
             addresses.close()
 
         self._handle = Handle(
-            "GSI port", None, destroy, (device._handle,), Rank.WINDOW, queues.signal
+            "GSI port", destroy, (core_of(device).handle,), Rank.WINDOW, queues.signal
         )
         try:
             with self._refreshing, self._handle:

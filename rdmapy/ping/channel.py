@@ -14,10 +14,11 @@ from rdmapy.errors import ProtocolError, TimedOut
 from rdmapy.ping.protocol import MESSAGE_SIZE
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access, Opcode, SendFlags
+from rdmapy.verbs.handle import handle_of
 from rdmapy.verbs.remote import RemoteBuffer
-from rdmapy.verbs.requests import Encoded, encode, encode_send
-from rdmapy.verbs.tracker import CLAIMED
+from rdmapy.verbs.requests import Encoded, encode_send
 from rdmapy.verbs.work import Work
+from rdmapy.verbs.work_queue import CLAIMED
 
 Post: TypeAlias = Callable[[], Work]
 
@@ -37,8 +38,8 @@ class Channel:
         self.session = session
         self._memory, self._page = self.allocate(_INBOX_SIZE + 2 * MESSAGE_SIZE, Access.NONE)
         session.on_close(self._page.close)
-        receive = encode(Opcode.RECEIVE, self._page[:_INBOX_SIZE])
-        self._post_receive = functools.partial(session.qp._recv.post, *receive, CLAIMED, None)
+        receive = Encoded(Opcode.RECEIVE, self._page[:_INBOX_SIZE])
+        self._post_receive = functools.partial(session.queues.recv.post, *receive, CLAIMED, None)
         self.incoming = self._post_receive()
 
     def allocate(self, size: int, access: Access) -> tuple[mmap.mmap, Buffer]:
@@ -51,30 +52,19 @@ class Channel:
         start = _INBOX_SIZE + slot * MESSAGE_SIZE
         self._memory[start : start + MESSAGE_SIZE] = data
         local = self._page[start : start + MESSAGE_SIZE]
-        return self.prepare(encode_send(self.session.pd, local, None, None, None, flags))
+        return self.prepare(encode_send(handle_of(self.session.pd), local, None, None, None, flags))
 
     def prepare(self, request: Encoded) -> Post:
         """Unlike a batch, it can be unsignaled. A failure ends the session, so none goes unseen."""
-        return functools.partial(self.session.qp._send.post, *request, CLAIMED, None)
+        return functools.partial(self.session.queues.send.post, *request, CLAIMED, None)
 
     def knock(self) -> Work:
         """An empty write, which needs no key: the peer's adapter answers, unseen by its program."""
-        work = self.session.qp.post_write(self._page[:0], _NOWHERE)
-        work._report = CLAIMED
-        return work
+        return self.prepare(Encoded(Opcode.WRITE, self._page[:0], _NOWHERE))()
 
     def finish(self, work: Work, deadline: float) -> Exchange[bool]:
         """Wait for `work` to succeed. Returns False if the deadline comes first."""
-        session = self.session
-        while not work._claim():
-            if work.status:
-                raise session.error(work)
-            if session.ended is not None and not work._claim():  # it may have got in just before
-                raise session.error()
-            if time.monotonic() >= deadline:
-                return False
-            yield session.tracker, deadline
-        return True
+        return self.session.finish(work, deadline)
 
     def take(self) -> bytes:
         """The message that `incoming` has finished with. It is then posted again."""

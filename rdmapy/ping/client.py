@@ -122,7 +122,9 @@ class Client:
             largest_echoed=self._largest_echoed,
             path_mtu=self.path_mtu,
             server_mtu=self.server_mtu,
-            small_packets_pass=self._knock is not None and self._knock._claim(),
+            small_packets_pass=self._knock is not None
+            and self._knock.done
+            and not self._knock.status,
         )
         if mismatch := mtu.diagnose(self._channel.session.name, evidence):
             return mismatch

@@ -18,6 +18,7 @@ from rdmapy.gsi.records import GSI_QP
 from rdmapy.mad import Mad
 from rdmapy.verbs.device import Device, list_devices, open_device
 from rdmapy.verbs.enums import LinkLayer, PortState
+from rdmapy.verbs.handle import quiet
 from rdmapy.verbs.path import Path, as_gid, choose_gid
 from rdmapy.verbs.port import Port
 
@@ -51,7 +52,7 @@ class GsiProbe:
             else:
                 resolving = resolve_host(host, 0, source, deadline, datagram=True)
                 with contextlib.closing(run(resolving)) as mailbox:
-                    path, name = mailbox.id.path, mailbox.id._device_name
+                    path, name = mailbox.id.path, mailbox.core.device_name
                     self.peer, _ = mailbox.id.peer or (host, 0)
                     local, _ = mailbox.id.address or ("", 0)
                 device = stack.enter_context(open_device(name))
@@ -133,5 +134,5 @@ def _open_gsi_port(device: Device, number: int) -> GsiPort:
             "a GSI ping uses a controlled Q_Key, which needs CAP_NET_RAW: run it as root, or "
             "grant that capability."
         ) from error
-    port._closes_quietly = True  # with its device
+    quiet(port)  # with its device
     return port

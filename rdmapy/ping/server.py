@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import time
 
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, run
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.errors import ProtocolError
@@ -25,7 +26,7 @@ class PingServer(Server):
 
     def _serve(self, request: ConnectRequest, visit: Visit) -> None:
         greeting = protocol.pack_greeting(_port_mtu(request))
-        channel = request._reply(greeting, None, QUEUE_SIZES, Channel)
+        channel = core_of(request).reply(greeting, None, QUEUE_SIZES, Channel)
         with self._holding(channel.session), contextlib.closing(_Echo(channel, visit)) as echo:
             run(echo.serve())
 
@@ -33,7 +34,7 @@ class PingServer(Server):
 class _Echo:
     def __init__(self, channel: Channel, visit: Visit) -> None:
         self._channel, self._visit = channel, visit
-        self._is_iwarp = channel.session.mailbox.id._is_iwarp
+        self._is_iwarp = channel.session.is_iwarp
         self._memory: mmap.mmap
         self._buffer: Buffer | None = None
 
@@ -82,7 +83,7 @@ class _Echo:
 
 def _port_mtu(request: ConnectRequest) -> int:
     try:
-        number = request._mailbox.id.path.port
+        number = core_of(request).mailbox.id.path.port
     except ValueError:  # iWARP has no paths
         number = None
     return request.device.port(number).mtu

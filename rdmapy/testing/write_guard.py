@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pytest
 
 from rdmapy.lab.guest import inside
-from rdmapy.nvme.transport.queue_core import QueueCore, guards
+from rdmapy.nvme.host.queue_core import QueueCore, guards
 from rdmapy.nvme.wire.admin import parse_features
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, Feature, IOOpcode, command_name

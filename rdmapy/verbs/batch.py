@@ -6,14 +6,10 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rdmapy._native import address_of, ffi, lib
-from rdmapy.verbs.buffer import Buffer
-from rdmapy.verbs.enums import CompletionStatus, Opcode, SendFlags
-from rdmapy.verbs.handle import handles_in, hold_of
-from rdmapy.verbs.refusals import refusal_error
-from rdmapy.verbs.remote import RemoteBuffer
-from rdmapy.verbs.requests import Read, Send, Write, buffers_of
-from rdmapy.verbs.tracker import CLAIMED
+from rdmapy._base.core import core_of
+from rdmapy._native import lib
+from rdmapy.verbs.enums import SendFlags
+from rdmapy.verbs.requests import Read, Send, Write, buffers_of, encode_request
 from rdmapy.verbs.work import Work
 
 if TYPE_CHECKING:
@@ -31,53 +27,30 @@ class Batch(Work):
     post a batch counts as finished.
     """
 
-    __slots__ = ("_arrays", "_given", "_native", "_qp", "_requests")
+    __slots__ = ("_count", "_given", "_qp")
 
     def __init__(
         self, qp: Posting, requests: Iterable[Send | Write | Read], context: object
     ) -> None:
-        queue = qp._send
+        queue, domain = core_of(qp).send, core_of(qp).domain.handle
         self._qp = qp
         most = min(queue.native.depth, queue.tracker.capacity, lib.RP_MAX_BATCH)
-        self._given = list(itertools.islice(requests, most + 1))  # these own the address handles
-        if not 0 < len(self._given) <= most:
+        given = list(itertools.islice(requests, most + 1))
+        if not 0 < len(given) <= most:
             raise ValueError(
                 f"a batch takes from 1 to {most} requests (max_send_wr, or the size of the "
-                f"completion queue), but has {'more' if self._given else 'none'}"
+                f"completion queue), but has {'more' if given else 'none'}"
             )
-        self._requests = []
-        for request in self._given:
-            if not isinstance(request, (Send, Write, Read)):
-                raise TypeError(f"a batch takes Send, Write and Read, not {type(request).__name__}")
-            self._requests.append(request._encode(qp._pd))
-            if int(request.flags) & _UNSIGNALED:
-                raise ValueError("a batch signals its last request only, so leave out UNSIGNALED")
-
-        self._hold = hold_of(h for request in self._requests for h in handles_in(request.hold))
-        self._queue = queue
-        self._report = CLAIMED
-        self.status, self.length, self.context = CompletionStatus.SUCCESS, 0, context
-        self._build()
-
-    def _build(self) -> None:
-        entries = sum(len(buffers_of(request.buffer)) for request in self._requests)
-        self._arrays = (
-            ffi.new("struct ibv_send_wr[]", len(self._requests)),
-            ffi.new("struct ibv_sge[]", entries + 1),
-        )
-        self._native = native = ffi.new("struct rp_batch *")
-        native.requests, native.entries = self._arrays
-        native.queue = self._queue.native
-        for handle in handles_in(self._hold):
-            handle.check_open()
-        for request in self._requests:
-            self.opcode, self.buffer, self._remote = request[:3]
-            if refusal := lib.rp_batch_add(native, request.request):
-                raise refusal_error(refusal, self)
-        self._batch = address_of(native)
+        encoded = tuple(encode_request(domain, request) for request in given)
+        if any(int(request.flags) & _UNSIGNALED for request in given):
+            raise ValueError("a batch signals its last request only, so leave out UNSIGNALED")
+        # A list of the caller's may change, and the batch must keep what it names alive.
+        buffers = [tuple(buffers_of(request.local)) for request in given]
+        self._count, self._given, self.context = len(given), (given, buffers), context
+        self._prepare(queue, encoded, sum(map(len, buffers)))
 
     def __len__(self) -> int:
-        return len(self._requests)
+        return self._count
 
     def post(self) -> Self:
         """Post every request, and return the batch. It may be posted again once it has finished.
@@ -86,8 +59,3 @@ class Batch(Work):
             QueueFull: it is still in flight, or its queue or completion queue has no room.
         """
         return self._post_batch()
-
-    def _culprit(self) -> tuple[Opcode, Buffer | tuple[Buffer, ...], RemoteBuffer | None]:
-        if self._details is None:
-            return super()._culprit()
-        return self._requests[self._details.place][:3]

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import struct
 import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
-from rdmapy._native.bases import BufferBase
+from rdmapy._native import objects
 from rdmapy.errors import ClosedError
 from rdmapy.verbs.enums import Access
-from rdmapy.verbs.handle import Handle, Rank, Resource
+from rdmapy.verbs.handle import Handle, Resource
 from rdmapy.verbs.remote import RemoteBuffer, slice_bounds
-
-pack_native = struct.Struct("=QQII").pack  # struct rp_buffer in post.c
 
 
 class Region:
-    """One registration, shared by all the buffers that lie in it."""
+    """One registration, shared by all the buffers that lie in it. `registration` fills it in."""
 
     __slots__ = (
         "access", "address", "domain", "handle", "is_new", "lkey", "memory", "native", "reap",
@@ -29,12 +26,22 @@ class Region:
     lkey: int
     rkey: int
     access: Access
-    domain: int  # as in struct rp_buffer
+    domain: int  # the domain's number, doubled, plus one if the device may write
     native: int  # the address of its struct ibv_mr
     handle: Handle
     memory: memoryview | None  # the export that keeps the memory in place
     is_new: bool  # until the first mapping of it has counted its registration
     reap: Callable[[], None]  # collects finished work, which may be all that holds a buffer
+
+    def __init__(self, parent: Handle) -> None:
+        """`parent` is the domain's handle, or one below it."""
+        self.memory = None
+        self.handle = Handle("memory region", self._deregister, None)
+        self.handle.attach((parent,))
+
+    def _deregister(self) -> None:
+        if self.handle.free():
+            self.memory = None
 
 
 class RekeyedRegion(Region):
@@ -53,7 +60,7 @@ class RekeyedRegion(Region):
         return self._base.memory  # a reference of our own would outlive the registration
 
 
-class Buffer(BufferBase, Resource):
+class Buffer(objects.BufferBase, Resource):
     """Registered memory: a region, a slice of one, a pool slot or a cache entry.
 
     `buffer[start:stop]` is a part of it, valid for as long as the whole is. Closing or releasing a
@@ -61,6 +68,7 @@ class Buffer(BufferBase, Resource):
     """
 
     __slots__ = ("__weakref__",)
+    _core: Region
 
     def __init__(
         self,
@@ -72,12 +80,12 @@ class Buffer(BufferBase, Resource):
         is_slice: bool = False,
     ) -> None:
         self._is_slice = is_slice
-        self._region = region
+        self._core = region
         self._handle = handle
         self._address = address
         self._length = length
         self._owner = owner
-        self._local = pack_native(address, length, region.lkey, region.domain)
+        self._lkey, self._rkey, self._domain = region.lkey, region.rkey, region.domain
 
     @property
     def address(self) -> int:
@@ -89,24 +97,24 @@ class Buffer(BufferBase, Resource):
     def lkey(self) -> int:
         """The key of the region for local use."""
         self._handle.check_open()
-        return self._region.lkey
+        return self._lkey
 
     @property
     def rkey(self) -> int:
         """The key for a peer. It opens the whole region, not only this buffer."""
         self._handle.check_open()
-        return self._region.rkey
+        return self._rkey
 
     @property
     def access(self) -> Access:
         """What the region was registered for."""
         self._handle.check_open()
-        return self._region.access
+        return self._core.access
 
     @property
     def view(self) -> memoryview:
         """The bytes, without a copy. The view keeps its memory mapped even after `close`."""
-        region = self._region
+        region = self._core
         memory = region.memory
         if self._handle.closed:
             raise self._handle.closed_error()
@@ -119,7 +127,7 @@ class Buffer(BufferBase, Resource):
     def remote(self) -> RemoteBuffer:
         """What a peer needs to read or write this buffer."""
         self._handle.check_open()
-        return RemoteBuffer(self._address, self._length, self._region.rkey)
+        return RemoteBuffer(self._address, self._length, self._rkey)
 
     def __len__(self) -> int:
         self._handle.check_open()
@@ -133,7 +141,7 @@ class Buffer(BufferBase, Resource):
             raise self._handle.closed_error()
         start, stop = slice_bounds(part, self._length)
         whole = self._owner if self._is_slice else self
-        return Buffer(self._region, self._handle, self._address + start, stop - start, whole, True)
+        return Buffer(self._core, self._handle, self._address + start, stop - start, whole, True)
 
     def _close(self) -> None:
         """The cases of `close` that leases.c leaves to Python."""
@@ -141,19 +149,20 @@ class Buffer(BufferBase, Resource):
             raise ValueError("a slice cannot be closed or released, only the buffer it came from")
         handle = self._handle
         handle.close()
-        if handle.users and handle is self._region.handle and not handle.inherited:
-            self._region.reap()
+        if handle.users and handle is self._core.handle and not handle.inherited:
+            self._core.reap()
 
     def _refuse_release(self) -> NoReturn:
         raise ClosedError(f"the {self._handle.name} was already released or closed")
 
     def _dropped(self, warn: Callable[..., None] = warnings.warn) -> None:
         self._handle.close()
-        warn(f"unclosed {self._handle.name}", ResourceWarning, stacklevel=2, source=self)
+        if not self._handle.quiet:
+            warn(f"unclosed {self._handle.name}", ResourceWarning, stacklevel=2, source=self)
 
     def __repr__(self) -> str:
         state = "closed " if self._handle.closed else ""
         return f"<{state}{type(self).__name__} of {self._length} bytes at {self._address:#x}>"
 
 
-Buffer._configure(Buffer, Handle, Rank.MEMORY)
+objects.introduce(buffer=Buffer)

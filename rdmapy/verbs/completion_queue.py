@@ -7,8 +7,9 @@ import time
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import integer
-from rdmapy._base.waiting import Exchange, deadline_after, run
-from rdmapy._native import created, ffi, lib
+from rdmapy._base.core import core_of
+from rdmapy._base.waiting import Exchange, blocking, deadline_after
+from rdmapy._native import ffi, lib
 from rdmapy.errors import TimedOut
 from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent
@@ -27,49 +28,49 @@ class CompletionQueue(Resource):
         self._device = device
         limit = f"the limit of {device.name}"
         self._size = size = integer("size", size, 1, device.limits.max_cq_size, limit=limit)
-        targets, trackers, inbox = device._context.targets, device._trackers, device._inbox
+        parent = core_of(device)
+        targets, trackers, inbox = parent.context.targets, parent.trackers, parent.inbox
         token = lib.rp_new_token()
-        # The tokens of the queue pairs and shared queues that have to hear if it fails.
-        users: set[int] = set()
-        self._users = users
+        self._core = self._tracker = tracker = Tracker(size)
+        channel = Handle("completion channel", None, None, Rank.DOMAIN)
 
         def on_event(event: DeviceEvent) -> None:
             if event.type == DeviceEventType.CQ_ERROR:
                 # Newest first, so that queue pairs stop before their shared queue is flushed.
-                for target in filter(None, map(targets.get, sorted(users, reverse=True))):
+                for target in filter(None, map(targets.get, sorted(tracker.users, reverse=True))):
                     target(event)
                 inbox.deliver(event)
 
-        def destroy() -> int:
+        def destroy() -> None:
             targets.pop(token, None)
             trackers.discard(tracker)
             lib.rp_cq_detach(tracker.native)
             tracker.unclaimed.clear()
-            result: int = lib.ibv_destroy_cq(cq)
-            if lib.ibv_destroy_comp_channel(channel):
-                os.close(fd)  # a removed device's CQ stays counted, which makes that call refuse
-            return result
+            handle.free()
+            channel.close()
 
-        with device._handle as context:
-            channel = created(lib.ibv_create_comp_channel(context), "create a completion channel")
-            cq = None
-            try:
-                fd = channel.fd
-                os.set_blocking(fd, False)
-                cq = lib.ibv_create_cq(context, size, ffi.cast("void *", token), channel, 0)
-                created(cq, f"create a completion queue of {size} entries")
-                tracker = Tracker(cq, size, fd)
-            except BaseException:
-                if cq:
-                    lib.ibv_destroy_cq(cq)
-                lib.ibv_destroy_comp_channel(channel)
-                raise
-            self._tracker = tracker
-            targets[token] = on_event
-            trackers.add(tracker)
-            self._handle = tracker.handle = Handle(
-                "completion queue", cq, destroy, (device._handle,), Rank.COMPLETION_QUEUE, tracker
-            )
+        self._handle = tracker.handle = handle = Handle(
+            "completion queue", destroy, None, Rank.COMPLETION_QUEUE, tracker
+        )
+        try:
+            handle.attach((parent.handle,))
+            with handle:
+                context = parent.handle.pointer
+                native = channel.create(
+                    "create a completion channel", lib.ibv_create_comp_channel, context,
+                    destructor=lib.rp_destroy_channel,
+                )  # fmt: skip
+                os.set_blocking(native.fd, False)
+                cq = handle.create(
+                    f"create a completion queue of {size} entries", lib.ibv_create_cq, context,
+                    size, ffi.cast("void *", token), native, 0, destructor=lib.ibv_destroy_cq,
+                )  # fmt: skip
+                tracker.follow(cq, native.fd)
+                targets[token] = on_event
+                trackers.add(tracker)
+        except BaseException:
+            handle.close()
+            raise
 
     @property
     def size(self) -> int:
@@ -80,21 +81,21 @@ class CompletionQueue(Resource):
         """The work that has finished and that no `wait` has claimed, oldest first. Never blocks."""
         if self._handle.closed:
             raise self._handle.closed_error()
-        return self._tracker.poll()
+        return [*self._tracker]  # not `list`, since a signal could come between a call and here
 
-    def wait(self, *, timeout: float | None = None) -> list[Work]:
+    @blocking
+    def wait(self, *, timeout: float | None = None) -> Exchange[list[Work]]:
         """Like `poll`, but waits until there is something. Look at each `status`.
 
         Raises:
             TimedOut: nothing finished.
         """
         deadline = deadline_after(timeout)
-        return self.poll() or run(self._wait(deadline))
-
-    def _wait(self, deadline: float) -> Exchange[list[Work]]:
-        while not (finished := self.poll()):
+        while True:
+            self._handle.check_open()
+            if finished := [*self._tracker]:
+                return finished
             if time.monotonic() >= deadline:
                 count = self._tracker.native.reserved
                 raise TimedOut(f"no work finished in time, with {count} in flight")
             yield self._tracker, deadline
-        return finished

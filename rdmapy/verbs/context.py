@@ -72,24 +72,18 @@ class Context:
     """Open while any `Device` uses it."""
 
     def __init__(self, name: str, device: Pointer) -> None:
-        context = lib.ibv_open_device(device)
-        if not context:
-            raise RdmaUnavailable(explain_open_failure(name, error_number(-1)))
-        fd = context.async_fd
-
-        def close() -> int:
-            service.unwatch(fd)
-            result: int = lib.ibv_close_device(context)
-            return result
-
         self.name = name
-        self.handle = Handle(f"device {name}", context, close)
+        fd = -1
+        self.handle = Handle(f"device {name}", lambda: service.unwatch(fd))
         self.inboxes: dict[EventInbox, None] = {}
         # By the token in each QP, CQ and SRQ: what to do about an event that concerns it.
         self.targets: dict[int, Callable[[DeviceEvent], None]] = {}
-        self._devices = 1
         self._retired = False
         try:
+            context = self.handle.try_create(lib.ibv_open_device, (device,), lib.ibv_close_device)
+            if not context:
+                raise RdmaUnavailable(explain_open_failure(name, error_number(-1)))
+            fd = context.async_fd
             attributes = ffi.new("struct ibv_device_attr *")
             check(lib.ibv_query_device(context, attributes), f"query {name}")
             self.limits = _limits(attributes)
@@ -106,17 +100,21 @@ class Context:
             self.handle.close()
             raise
 
-    def join(self) -> bool:
+    def join(self, inbox: EventInbox) -> bool:
         usable = not self.handle.closed
-        if usable and not self._retired:  # no taken jump before the count: see handle.py
-            self._devices += 1
+        if usable and not self._retired:  # no taken jump before the entry: see handle.py
+            self.inboxes[inbox] = None
             return True
         return False
 
-    def leave(self) -> None:
-        self._devices -= 1
-        if not self._devices:
+    def leave(self, inbox: EventInbox) -> None:
+        self.inboxes.pop(inbox, None)
+        if not self.inboxes:
             self._retired = True
+            self.handle.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle") and not self.handle.children:  # it was never joined
             self.handle.close()
 
     def read_events(self) -> None:
@@ -177,14 +175,14 @@ def kernel_copies_on_fork() -> bool:
     return bool(lib.ibv_is_fork_initialized() == lib.IBV_FORK_UNNEEDED)
 
 
-def join_context(name: str) -> Context:
-    """The context of the device `name`. Call its `leave` when done."""
+def join_context(name: str, join: Callable[[Context], bool]) -> Context:
+    """The context of the device `name`, or a new one, for which `join` returned true."""
     with native_devices() as devices:
         if name not in devices:
             raise RdmaUnavailable(explain_unknown_device(name, devices))
         # The kernel's index tells a device from an earlier one of the same name.
         key = (name, lib.ibv_get_device_index(devices[name]))
         context = _contexts.get(key)
-        if context is None or not context.join():
+        while context is None or not join(context):
             context = _contexts[key] = Context(name, devices[name])
         return context

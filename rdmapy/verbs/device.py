@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 
 from rdmapy._base.checks import instance, integer
+from rdmapy._base.core import core_of
 from rdmapy._base.host import explain_no_active_port, explain_no_device
-from rdmapy._base.waiting import Exchange, deadline_after, run, until
+from rdmapy._base.waiting import Exchange, blocking, deadline_after, until
 from rdmapy.errors import RdmaUnavailable, TimedOut
 from rdmapy.verbs.completion_queue import CompletionQueue
-from rdmapy.verbs.context import DeviceLimits, join_context, native_devices
+from rdmapy.verbs.context import Context, DeviceLimits, join_context, native_devices
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import PortState
 from rdmapy.verbs.events import DeviceEvent, EventInbox
@@ -19,21 +19,50 @@ from rdmapy.verbs.port import Port, query_attributes, query_port
 from rdmapy.verbs.tracker import Trackers
 
 
+class DeviceCore:
+    """One use of a device's context, with the events and completion queues of that use."""
+
+    context: Context
+
+    def __init__(self) -> None:
+        self.inbox, self.trackers = EventInbox(), Trackers()
+        self.handle = Handle("device", self._leave, None, signal=self.inbox)
+
+    def join(self, context: Context) -> bool:
+        self.context = context
+        return context.join(self.inbox)
+
+    def _leave(self) -> None:
+        if hasattr(self, "context"):
+            self.context.leave(self.inbox)
+
+    def active_ports(self) -> Iterator[int]:
+        for number in range(1, self.context.port_count + 1):
+            with self.handle as context:
+                state = query_attributes(context, number).state
+            if state == PortState.ACTIVE:
+                yield number
+
+    def choose_port(self, number: int | None) -> int:
+        count = self.context.port_count
+        if number is None:
+            return 1 if count == 1 else next(self.active_ports(), 1)
+        return integer("port", number, 1, count, limit=f"the ports of {self.context.name}")
+
+
 class Device(Resource):
     """An open adapter. Closing it closes what was made through it, and nothing else."""
 
     def __init__(self, name: str) -> None:
-        self._context = context = join_context(name)
-        self._inbox = inbox = EventInbox()
-        self._trackers = Trackers()
-
-        def leave() -> None:
-            context.inboxes.pop(inbox, None)
-            context.leave()
-
-        context.inboxes[inbox] = None
-        pointer = context.handle.pointer
-        self._handle = Handle(f"device {name}", pointer, leave, (context.handle,), signal=inbox)
+        self._core = core = DeviceCore()
+        self._handle, self._inbox = core.handle, core.inbox
+        try:
+            self._context = context = join_context(name, core.join)
+            self._handle.name, self._handle.pointer = f"device {name}", context.handle.pointer
+            self._handle.attach((context.handle,))
+        except BaseException:
+            self._handle.close()
+            raise
 
     @property
     def name(self) -> str:
@@ -66,7 +95,7 @@ class Device(Resource):
     def port(self, number: int | None = None) -> Port:
         """A port as it is now. Ports count from 1; the default is the first active one."""
         with self._handle as context:
-            return query_port(context, self._choose_port(number))
+            return query_port(context, self._core.choose_port(number))
 
     def create_pd(self) -> ProtectionDomain:
         """A protection domain: its queue pairs can use its memory, and no other."""
@@ -76,7 +105,8 @@ class Device(Resource):
         """A completion queue with room for `size` requests in flight, over all its queue pairs."""
         return CompletionQueue(self, size)
 
-    def get_event(self, *, timeout: float | None = None) -> DeviceEvent:
+    @blocking
+    def get_event(self, *, timeout: float | None = None) -> Exchange[DeviceEvent]:
         """The next event about the device, its ports, or something made through this object.
 
         The latest 1024 are kept.
@@ -84,28 +114,14 @@ class Device(Resource):
         Raises:
             TimedOut: there was none.
         """
-        return run(self._get_event(deadline_after(timeout)))
-
-    def _get_event(self, deadline: float) -> Exchange[DeviceEvent]:
-        events = self._inbox.events
+        events, deadline = self._inbox.events, deadline_after(timeout)
         while (yield from until(lambda: events or self.closed, self._inbox, deadline)):
             self._handle.check_open()
-            with contextlib.suppress(IndexError):  # another thread took it
-                return events.popleft()
+            if events:  # no call from here on, so neither a thread nor a signal comes between
+                event = events[0]
+                del events[0]
+                return event
         raise TimedOut(f"{self.name} raised no event in time")
-
-    def _active_ports(self) -> Iterator[int]:
-        for number in range(1, self._context.port_count + 1):
-            with self._handle as context:
-                state = query_attributes(context, number).state
-            if state == PortState.ACTIVE:
-                yield number
-
-    def _choose_port(self, number: int | None) -> int:
-        count = self._context.port_count
-        if number is None:
-            return 1 if count == 1 else next(self._active_ports(), 1)
-        return integer("port", number, 1, count, limit=f"the ports of {self.name}")
 
 
 def list_devices() -> list[str]:
@@ -129,7 +145,7 @@ def open_device(name: str | None = None) -> Device:
         except RdmaUnavailable as error:
             problem = problem or error  # a container may have been given only some devices
             continue
-        if any(device._active_ports()):
+        if any(core_of(device).active_ports()):
             return device
         device.close()
     if not names:

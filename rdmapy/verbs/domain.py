@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rdmapy._base.checks import BytesLike
-from rdmapy._native import created, lib
+from rdmapy._base.core import core_of
+from rdmapy._native import lib
 from rdmapy.verbs import registration
 from rdmapy.verbs.address_handle import AddressHandle
 from rdmapy.verbs.buffer import Buffer
@@ -18,7 +19,15 @@ from rdmapy.verbs.shared_queue import SharedReceiveQueue
 from rdmapy.verbs.window import MemoryWindow
 
 if TYPE_CHECKING:
-    from rdmapy.verbs.device import Device
+    from rdmapy.verbs.device import Device, DeviceCore
+
+
+class DomainCore(NamedTuple):
+    """`number` tells it from every other domain of this process, even a closed one."""
+
+    handle: Handle
+    number: int
+    device: DeviceCore
 
 
 class ProtectionDomain(Resource):
@@ -26,16 +35,11 @@ class ProtectionDomain(Resource):
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._number: int = lib.rp_new_token() & 0x7FFFFFFF
-        with device._handle as context:
-            pd = created(lib.ibv_alloc_pd(context), f"create a protection domain on {device.name}")
-            self._handle = Handle(
-                "protection domain",
-                pd,
-                lambda: lib.ibv_dealloc_pd(pd),
-                (device._handle,),
-                Rank.DOMAIN,
-            )
+        parent = core_of(device).handle
+        self._handle = handle = Handle("protection domain", None, (parent,), Rank.DOMAIN)
+        self._core = DomainCore(handle, lib.rp_new_token() & 0x7FFFFFFF, core_of(device))
+        action = f"create a protection domain on {device.name}"
+        handle.create(action, lib.ibv_alloc_pd, parent.pointer, destructor=lib.ibv_dealloc_pd)
 
     @property
     def device(self) -> Device:

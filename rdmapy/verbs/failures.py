@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from rdmapy._base.core import core_of
 from rdmapy.errors import ClosedError, CompletionError
-from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import CompletionStatus as Status
 from rdmapy.verbs.enums import Opcode
+from rdmapy.verbs.remote import as_remote
 
 if TYPE_CHECKING:
     from rdmapy.verbs.tracker import Tracker
@@ -74,8 +75,6 @@ class Health:
     def collect(self) -> None:
         for tracker in self.trackers:
             tracker.collect()
-            if tracker._eventful:  # another thread has collected, and not yet recorded failures
-                tracker._follow_up()
 
 
 class _FlushedByClose(CompletionError, ClosedError):
@@ -83,20 +82,28 @@ class _FlushedByClose(CompletionError, ClosedError):
 
 
 def describe(work: Work) -> str:
-    opcode, local, remote = work._culprit()
+    queue = core_of(work)
+    opcode, length, remote = queue.details(work)[:3]
     words = f"the {opcode.name.lower().replace('_', '-')}"
     if opcode not in (Opcode.BIND, Opcode.INVALIDATE):
-        parts = (local,) if isinstance(local, Buffer) else local
-        words += f" of {sum(part._length for part in parts)} bytes"
+        words += f" of {length} bytes"
     if remote is not None:
-        words += f" at {remote.address:#x} with rkey {remote.rkey:#x}"
-    return f"{words} on {work._queue.health.name}"
+        words += f" at {as_remote(remote).address:#x} with rkey {as_remote(remote).rkey:#x}"
+    return f"{words} on {queue.health.name}"
+
+
+def why_late(work: Work) -> str:
+    if work.opcode is Opcode.RECEIVE:
+        return "Nothing has arrived."
+    if work.opcode is Opcode.SEND:
+        return "The peer may have no receive posted, or may be gone."
+    return "The peer may be gone, or a send ahead of this may be waiting for a receive."
 
 
 def _real_error(work: Work, status: Status) -> CompletionError:
-    assert work._details is not None
-    place, vendor_error = work._details.place, work._details.vendor_error
-    words = describe(work) + (f" (request {place} of its batch)" if work._batch else "")
+    details = core_of(work).details(work)
+    place, vendor_error = details.place, details.vendor_error
+    words = describe(work) + (f" (request {place} of its batch)" if details.is_batch else "")
     vendor = f", vendor error {vendor_error:#x}" if vendor_error else ""
     cause = _CAUSES.get(status, "")
     message = f"{words} failed: status {status} ({status.text}){vendor}.\n{cause}".rstrip()
@@ -111,7 +118,7 @@ def completion_error(work: Work) -> CompletionError:
 
 
 def _flush_error(work: Work) -> CompletionError:
-    health = work._queue.health
+    health = core_of(work).health
     health.collect()  # the real error may wait in the queue pair's other completion queue
     first = health.first_error if health.qp_number else None  # a shared queue outlives failures
     flushed = f"{describe(work)} was flushed (status 5)"

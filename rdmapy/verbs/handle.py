@@ -20,36 +20,44 @@ import operator
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from rdmapy._base.host import errno_error, explain_locked_memory
 from rdmapy._base.waiting import Signal
-from rdmapy._native import Pointer, error_number
-from rdmapy._native.bases import HoldBase
-from rdmapy.errors import ClosedError
+from rdmapy._native import Pointer, error_number, objects
+from rdmapy.errors import ClosedError, VerbsError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _log = logging.getLogger("rdmapy.verbs")
+_R = TypeVar("_R", bound="Resource")
+
+insist = objects.insist
 
 
 class Rank(enum.IntEnum):
     """The order in which a parent closes its children."""
 
-    WINDOW = 0
-    QUEUE_PAIR = 1
-    SHARED_QUEUE = 2
-    MEMORY = 3
-    COMPLETION_QUEUE = 4
-    DOMAIN = 5
+    WINDOW = objects.RANK_WINDOW
+    QUEUE_PAIR = objects.RANK_QUEUE_PAIR
+    SHARED_QUEUE = objects.RANK_SHARED_QUEUE
+    MEMORY = objects.RANK_MEMORY
+    COMPLETION_QUEUE = objects.RANK_COMPLETION_QUEUE
+    DOMAIN = objects.RANK_DOMAIN
 
 
-class Handle(HoldBase):
-    """A native object. `with handle as pointer` keeps it from being destroyed meanwhile.
+class Handle(objects.HoldBase):
+    """The life of an object. `with handle as pointer` keeps it from being destroyed meanwhile.
 
-    `destroy` runs once, when the handle is closed and has neither users nor children. It may return
-    the result of an rdma-core call. `signal` is notified on closing.
+    The handle comes first, and then takes the native object, so that one always has an owner.
+
+    Args:
+        destroy: runs when the handle is closed and has neither users nor children, before the
+            native object is destroyed. If it is interrupted it runs again, so it must bear that.
+        parents: None leaves them to `attach`.
+        signal: notified on closing.
     """
 
     __slots__ = ("__weakref__",)
@@ -57,28 +65,26 @@ class Handle(HoldBase):
     def __init__(
         self,
         name: str,
-        pointer: Pointer,
-        destroy: Callable[[], int | None],
-        parents: tuple[Handle, ...] = (),
+        destroy: Callable[[], object] | None = None,
+        parents: tuple[Handle, ...] | None = (),
         rank: Rank = Rank.MEMORY,
         signal: Signal | None = None,
     ) -> None:
-        self.name = name
-        self.pointer = pointer
-        self.destroy: Callable[[], int | None] | None = destroy
-        self.parents = parents
-        self.rank = rank
-        self.signal = signal
-        self.children: dict[Handle, None] = {}
-        self.inherited = False
-        if not parents:
+        self.name, self.destroy, self.rank, self.signal = name, destroy, rank, signal
+        if parents:
+            self.attach(parents)
+        elif parents is not None:
             _roots.add(self)
-        for parent in parents:
-            parent.children[self] = None
-        for parent in parents:
-            if parent.closed:
-                self.close()
-                raise parent.closed_error()
+
+    def create(self, action: str, constructor: Any, *arguments: object, destructor: Any) -> Pointer:
+        """`try_create`, which on a failure closes the handle and raises VerbsError."""
+        if pointer := self.try_create(constructor, arguments, destructor):
+            return pointer
+        code = error_number(-1)
+        self.close()
+        # An adapter's queues are pinned, and count towards the limit as regions do.
+        advice = explain_locked_memory() if code == errno.ENOMEM else ""
+        raise errno_error(VerbsError, code, action, advice)
 
     def check_open(self) -> None:
         if self.closed:
@@ -91,55 +97,17 @@ class Handle(HoldBase):
             )
         return ClosedError(f"the {self.name} is closed")
 
-    def close(self) -> None:
-        self.closed = True
-        if self.inherited:
-            return
-        if self.signal is not None:
-            self.signal.notify()
-        if self.children:
-            for child in sorted(self.children.copy(), key=_rank_of):
-                child.close()
-        self.settle()
-
-    def settle(self) -> None:
-        """Destroy the object if it is closed and nothing needs it any more."""
-        if self.users or self.children or not self.closed or self.inherited:
-            return
-        destroy, self.destroy = self.destroy, None
-        if destroy is None:
-            return
-        try:
-            result = destroy()
-            # EIO: the device was removed, and the kernel has destroyed everything on it.
-            if result and (code := error_number(result)) != errno.EIO:
-                _undestroyed.append(destroy)
-                _log.warning("cannot destroy the %s: %s", self.name, os.strerror(code))
-        except BaseException:
-            _undestroyed.append(destroy)  # Ctrl-C: it may not have got as far as the device
-            raise
-        finally:
-            for parent in self.parents:
-                del parent.children[self]
-            for parent in self.parents:
-                if parent.closed:
-                    parent.settle()
+    def _not_destroyed(self, result: int) -> None:
+        # EIO: the device was removed, and the kernel has destroyed everything on it.
+        if (code := error_number(result)) == errno.EIO:
+            self.stuck = False
+        else:
+            _undestroyed.append(self.destroy)
+            _log.warning("cannot destroy the %s: %s", self.name, os.strerror(code))
 
 
-# What a piece of work keeps from being destroyed.
-Hold: TypeAlias = Handle | tuple[Handle, ...]
+objects.introduce(handle=Handle)
 
-
-def handles_in(hold: Hold) -> tuple[Handle, ...]:
-    return hold if isinstance(hold, tuple) else (hold,)
-
-
-def hold_of(handles: Iterable[Handle]) -> Hold:
-    distinct = tuple(dict.fromkeys(handles))
-    return distinct[0] if len(distinct) == 1 else distinct
-
-
-_rank_of = operator.attrgetter("rank")
 _roots: weakref.WeakSet[Handle] = weakref.WeakSet()
 # Keeps memory alive that the device may still reach.
 _undestroyed: list[object] = []
@@ -170,8 +138,6 @@ class Resource:
 
     __slots__ = ()
     _handle: Handle
-    # Set where the library made the object for the program, which need not close it.
-    _closes_quietly = False
 
     @property
     def closed(self) -> bool:
@@ -191,13 +157,26 @@ class Resource:
 
     def __del__(self, warn: Callable[..., None] = warnings.warn) -> None:
         handle: Handle | None = getattr(self, "_handle", None)  # construction may have failed
-        if handle is not None and not handle.closed:
-            self.close()
-            if not self._closes_quietly:
-                warn(f"unclosed {handle.name}", ResourceWarning, stacklevel=2, source=self)
+        if handle is None:
+            return
+        if handle.closed:
+            handle.settle()  # its closing may have been interrupted
+            return
+        self.close()
+        if not handle.quiet:
+            warn(f"unclosed {handle.name}", ResourceWarning, stacklevel=2, source=self)
 
     def __repr__(self) -> str:
         return f"<{'closed ' if self.closed else ''}{self._handle.name}>"
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
+
+
+handle_of: Callable[[Resource], Handle] = operator.attrgetter("_handle")
+
+
+def quiet(resource: _R) -> _R:
+    """For an object that the library made, which the program need not close."""
+    handle_of(resource).quiet = True
+    return resource

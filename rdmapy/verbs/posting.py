@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import instance
+from rdmapy._base.core import core_of
 from rdmapy.verbs import requests
 from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.batch import Batch
@@ -13,21 +14,17 @@ from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access, Opcode, SendFlags
 from rdmapy.verbs.handle import Resource
 from rdmapy.verbs.remote import RemoteBuffer
-from rdmapy.verbs.requests import NO_REMOTE, Encoded, Local, Read, Send, Write, pack_header
-from rdmapy.verbs.tracker import ALWAYS, IF_FAILED
+from rdmapy.verbs.requests import Encoded, Local, Read, Send, Write
 from rdmapy.verbs.window import MemoryWindow
 from rdmapy.verbs.work import Work
-from rdmapy.verbs.work_queue import WorkQueue
+from rdmapy.verbs.work_queue import ALWAYS, IF_FAILED, WorkQueue
 
 if TYPE_CHECKING:
-    from rdmapy.verbs.domain import ProtectionDomain
+    from rdmapy.verbs.qp_core import QPCore
 
-# The usual request has one buffer and no options, so all of its header is known beforehand.
-_NO_FLAGS = SendFlags.NONE
+# The usual request has no options, so C makes all of its checks.
+_NO_FLAGS, _UNSIGNALED = SendFlags.NONE, int(SendFlags.UNSIGNALED)
 _SEND, _WRITE, _READ, _RECEIVE = Opcode.SEND, Opcode.WRITE, Opcode.READ, Opcode.RECEIVE
-PLAIN_SEND = pack_header(_SEND, 0, 1, 0, 0, 0, 0) + NO_REMOTE
-_PLAIN_WRITE = pack_header(_WRITE, 0, 1, 0, 0, 0, 0)
-_PLAIN_READ = pack_header(_READ, 0, 1, 0, 0, 0, 0)
 
 
 class Receiving(Resource):
@@ -43,16 +40,13 @@ class Receiving(Resource):
         Raises:
             QueueFull: the queue or its completion queue has no room.
         """
-        if type(local) is Buffer:
-            request = PLAIN_SEND + local._local
-            return self._recv.post(_RECEIVE, local, None, local._handle, request, ALWAYS, context)
-        return self._recv.post(*requests.encode(_RECEIVE, local), ALWAYS, context)
+        return self._recv.post(_RECEIVE, local, None, None, None, ALWAYS, context)
 
 
 class Posting(Receiving):
     """Every post checks its buffers and the room in the queues, and returns at once."""
 
-    _pd: ProtectionDomain
+    _core: QPCore
     _send: WorkQueue
 
     def post_send(
@@ -76,16 +70,10 @@ class Posting(Receiving):
         Raises:
             QueueFull: the queue or its completion queue has no room.
         """
-        if (
-            flags is _NO_FLAGS
-            and to is None
-            and immediate is None
-            and invalidate is None
-            and type(local) is Buffer
-        ):
-            request = PLAIN_SEND + local._local
-            return self._send.post(_SEND, local, None, local._handle, request, ALWAYS, context)
-        encoded = requests.encode_send(self._pd, local, to, immediate, invalidate, flags)
+        if flags is _NO_FLAGS and to is None and immediate is None and invalidate is None:
+            return self._send.post(_SEND, local, None, None, None, ALWAYS, context)
+        domain = self._core.domain.handle
+        encoded = requests.encode_send(domain, local, to, immediate, invalidate, flags)
         return self._post(encoded, flags, context)
 
     def post_write(
@@ -98,14 +86,8 @@ class Posting(Receiving):
         context: object = None,
     ) -> Work:
         """Write all of `local` to the start of `remote`. `immediate` consumes a receive there."""
-        if (
-            flags is _NO_FLAGS
-            and immediate is None
-            and type(local) is Buffer
-            and type(remote) is RemoteBuffer
-        ):
-            request = _PLAIN_WRITE + remote._remote + local._local
-            return self._send.post(_WRITE, local, remote, local._handle, request, ALWAYS, context)
+        if flags is _NO_FLAGS and immediate is None and type(remote) is RemoteBuffer:
+            return self._send.post(_WRITE, local, remote, None, None, ALWAYS, context)
         return self._post(requests.encode_write(local, remote, immediate, flags), flags, context)
 
     def post_read(
@@ -117,9 +99,8 @@ class Posting(Receiving):
         context: object = None,
     ) -> Work:
         """Fill all of `local` from the start of `remote`."""
-        if flags is _NO_FLAGS and type(local) is Buffer and type(remote) is RemoteBuffer:
-            request = _PLAIN_READ + remote._remote + local._local
-            return self._send.post(_READ, local, remote, local._handle, request, ALWAYS, context)
+        if flags is _NO_FLAGS and type(remote) is RemoteBuffer:
+            return self._send.post(_READ, local, remote, None, None, ALWAYS, context)
         return self._post(requests.encode_read(local, remote, flags), flags, context)
 
     def post_fetch_add(
@@ -164,7 +145,8 @@ class Posting(Receiving):
         queue pair is closed while the window is bound, the window is closed.
         """
         self._handle.check_open()
-        return instance("window", window, MemoryWindow)._bind(self, local, access, flags, context)
+        window_core = core_of(instance("window", window, MemoryWindow))
+        return window_core.bind(self._core, local, access, flags, context)
 
     def post_invalidate(
         self, window: MemoryWindow, *, flags: SendFlags = _NO_FLAGS, context: object = None
@@ -175,21 +157,14 @@ class Posting(Receiving):
         invalidation crashes the kernel, and the peer's may be under way.
         """
         self._handle.check_open()
-        return instance("window", window, MemoryWindow)._invalidate(self, flags, context)
+        return core_of(instance("window", window, MemoryWindow)).invalidate(
+            self._core, flags, context
+        )
 
     def prepare(self, requests: Iterable[Send | Write | Read], *, context: object = None) -> Batch:
         """Check and build `requests` once, for posting as one chain any number of times."""
         self._handle.check_open()
         return Batch(self, requests, context)
 
-    def _post(
-        self,
-        encoded: Encoded,
-        flags: int,
-        context: object,
-        on_finish: Callable[[Work], None] | None = None,
-    ) -> Work:
-        if int(flags) & 2:
-            self._send.has_unsignaled = True
-            return self._send.post(*encoded, IF_FAILED, context, on_finish)
-        return self._send.post(*encoded, ALWAYS, context, on_finish)
+    def _post(self, encoded: Encoded, flags: int, context: object) -> Work:
+        return self._send.post(*encoded, IF_FAILED if int(flags) & _UNSIGNALED else ALWAYS, context)

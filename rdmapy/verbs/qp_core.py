@@ -10,7 +10,7 @@ import dataclasses
 import errno
 from typing import TYPE_CHECKING
 
-from rdmapy._base.host import explain_locked_memory
+from rdmapy._base.host import errno_error, explain_locked_memory
 from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.errors import ClosedError, VerbsError
 from rdmapy.verbs import requests
@@ -18,13 +18,12 @@ from rdmapy.verbs.enums import DeviceEventType, Opcode, QPState, QPType
 from rdmapy.verbs.events import DeviceEvent
 from rdmapy.verbs.failures import Health
 from rdmapy.verbs.handle import Handle, Rank
+from rdmapy.verbs.tracker import Tracker
 from rdmapy.verbs.transitions import query_mask, transition_error
 from rdmapy.verbs.work_queue import WorkQueue
 
 if TYPE_CHECKING:
-    from rdmapy.verbs.completion_queue import CompletionQueue
-    from rdmapy.verbs.domain import ProtectionDomain
-    from rdmapy.verbs.shared_queue import SharedReceiveQueue
+    from rdmapy.verbs.domain import DomainCore
 
 _UD = (Opcode.SEND, requests.SEND_WITH_IMMEDIATE)
 _UC = (*_UD, Opcode.WRITE, requests.WRITE_WITH_IMMEDIATE, Opcode.BIND, Opcode.INVALIDATE)
@@ -65,87 +64,72 @@ def _explain_refusal(code: int, wanted: QPCapacity) -> str:
 
 
 class QPCore:
-    def __init__(
-        self,
-        pd: ProtectionDomain,
-        kind: QPType,
-        send_cq: CompletionQueue,
-        recv_cq: CompletionQueue,
-        srq: SharedReceiveQueue | None,
-        wanted: QPCapacity,
-    ) -> None:
-        self.kind = kind
+    """`create` comes next, once there is an owner to close `handle`."""
+
+    def __init__(self, domain: DomainCore, kind: QPType, shared: WorkQueue | None) -> None:
+        self.domain, self.kind, self.shared = domain, kind, shared
         self.groups: dict[tuple[bytes, int], None] = {}
-        self._context, self._inbox = pd._device._context, pd._device._inbox
+        self._context, self._inbox = domain.device.context, domain.device.inbox
         self._token = lib.rp_new_token()
-        self._cq_users = (send_cq._users, recv_cq._users)
-        self._shared = None if srq is None else srq._recv
+        self._queues: tuple[WorkQueue, ...] = ()
         limits = self._context.limits
         opcodes = _OPCODES[kind] + (_ATOMICS if kind == QPType.RC and limits.has_atomics else ())
         self._opcodes = sum(1 << opcode for opcode in opcodes)
         self._can_read = True
         self._halted = False
-        parents = (pd._handle, send_cq._handle, recv_cq._handle, *([srq._handle] if srq else []))
-        with contextlib.ExitStack() as stack:
-            domain, send, recv, *shared = map(stack.enter_context, parents)
-            self._qp, inline = self._create(domain, send, recv, shared, wanted)
-            self.capacity = dataclasses.replace(wanted, max_inline_data=inline)
-            self.number: int = self._qp.qp_num
-            self.name = f"{kind.name} queue pair {self.number}"
-            self._make_queues(pd, send_cq, recv_cq)
-            self._context.targets[self._token] = self._on_event
-            for users in self._cq_users:
-                users.add(self._token)
-            self.handle = self.send.handle = self.recv.handle = Handle(
-                self.name, self._qp, self._destroy, tuple(dict.fromkeys(parents)), Rank.QUEUE_PAIR
-            )
+        self.handle = Handle("queue pair", self._destroy, None, Rank.QUEUE_PAIR)
 
-    def _create(
-        self,
-        domain: Pointer,
-        send: Pointer,
-        recv: Pointer,
-        shared: list[Pointer],
-        wanted: QPCapacity,
-    ) -> tuple[Pointer, int]:
+    def create(self, send_cq: Tracker, recv_cq: Tracker, wanted: QPCapacity) -> None:
+        parents = [self.domain.handle, send_cq.handle, recv_cq.handle]
+        parents += [self.shared.handle] if self.shared else []
+        self.handle.attach(tuple(dict.fromkeys(parents)))
+        with self.handle:
+            inline = self._create(send_cq, recv_cq, wanted)
+            self.capacity = dataclasses.replace(wanted, max_inline_data=inline)
+            self.number: int = self.handle.pointer.qp_num
+            self.name = self.handle.name = f"{self.kind.name} queue pair {self.number}"
+            self._make_queues(send_cq, recv_cq)
+            self._context.targets[self._token] = self._on_event
+            send_cq.users.add(self._token)
+            recv_cq.users.add(self._token)
+
+    def _create(self, send_cq: Tracker, recv_cq: Tracker, wanted: QPCapacity) -> int:
+        """Returns the inline size."""
         attributes = ffi.new("struct ibv_qp_init_attr *")
-        attributes.qp_context = ffi.cast("void *", self._token)
-        attributes.qp_type, attributes.send_cq, attributes.recv_cq = self.kind, send, recv
-        attributes.srq = shared[0] if shared else ffi.NULL
-        inline = wanted.max_inline_data
+        attributes.qp_context, attributes.qp_type = ffi.cast("void *", self._token), self.kind
+        attributes.send_cq, attributes.recv_cq = send_cq.handle.pointer, recv_cq.handle.pointer
+        attributes.srq = self.shared.handle.pointer if self.shared else ffi.NULL
+        arguments, inline = (self.domain.handle.pointer, attributes), wanted.max_inline_data
         while True:  # no query gives the largest inline size, so it is found by trying
             attributes.cap = {**vars(wanted), "max_inline_data": inline}
-            if qp := lib.ibv_create_qp(domain, attributes):
-                return qp, attributes.cap.max_inline_data
+            if self.handle.try_create(lib.ibv_create_qp, arguments, lib.ibv_destroy_qp):
+                return int(attributes.cap.max_inline_data)
             code = error_number(-1)
             if not inline or code not in (errno.EINVAL, errno.ENOMEM):
                 action = f"create a {self.kind.name} queue pair on {self._context.name}"
-                raise VerbsError._from_errno(code, action, _explain_refusal(code, wanted))
+                raise errno_error(VerbsError, code, action, _explain_refusal(code, wanted))
             inline //= 2
 
-    def _make_queues(
-        self, pd: ProtectionDomain, send_cq: CompletionQueue, recv_cq: CompletionQueue
-    ) -> None:
-        capacity = self.capacity
-        trackers = tuple(dict.fromkeys((send_cq._tracker, recv_cq._tracker)))
+    def _make_queues(self, send_cq: Tracker, recv_cq: Tracker) -> None:
+        capacity, domain = self.capacity, self.domain.number
+        trackers = tuple(dict.fromkeys((send_cq, recv_cq)))
         self.health = health = Health(self.name, self.number, trackers)
         self.send, self.recv = self._queues = tuple(
-            WorkQueue(
-                cq._tracker, health, is_send=sends, domain=pd._number, depth=depth, max_buffers=sges
-            )
+            WorkQueue(cq, health, is_send=sends, domain=domain, depth=depth, max_buffers=sges)
             for cq, sends, depth, sges in (
                 (send_cq, True, capacity.max_send_wr, capacity.max_send_sge),
                 (recv_cq, False, capacity.max_recv_wr, capacity.max_recv_sge),
             )
         )
         send, recv = self.send.native, self.recv.native
-        send.qp = recv.qp = self._qp
+        self.send.handle = self.recv.handle = self.handle
+        send.qp = recv.qp = self.handle.pointer
         send.max_inline = capacity.max_inline_data
         send.max_read_buffers = min(capacity.max_send_sge, self._context.limits.max_read_sge)
         if self.kind == QPType.RC:
             send.fails_with, recv.fails_with = recv, send
         health.check_state = self._check_state
-        receives = self._shared or self.recv
+        receives = self.shared or self.recv
         receives.datagram_qps.discard(self.number)  # numbers are reused
         if self.kind == QPType.UD:
             send.is_datagram = receives.native.is_datagram = True
@@ -178,9 +162,9 @@ class QPCore:
             if mask & lib.IBV_QP_MAX_QP_RD_ATOMIC:
                 self._can_read = attributes.max_rd_atomic > 0
             if state is not None:
-                self._entered(state)
+                self.entered(state)
 
-    def _entered(self, state: int) -> None:
+    def entered(self, state: int) -> None:
         send, recv, health = self.send.native, self.recv.native, self.health
         if state == QPState.ERROR:
             self._mark_failed()
@@ -220,9 +204,9 @@ class QPCore:
             self.health.stop(reason)
 
     def _halt(self) -> None:
-        self._halted = True
         attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.ERROR})
-        lib.ibv_modify_qp(self._qp, attributes, lib.IBV_QP_STATE)
+        lib.ibv_modify_qp(self.handle.pointer, attributes, lib.IBV_QP_STATE)
+        self._halted = True
 
     def _flush(self) -> None:
         for queue in self._queues:
@@ -237,21 +221,27 @@ class QPCore:
             self._check_state(_QP_FAILURES[event.type])
         self._inbox.deliver(event)
 
-    def _destroy(self) -> int:
+    def _destroy(self) -> None:
         self._context.targets.pop(self._token, None)
-        for users in self._cq_users:
-            users.discard(self._token)
-        for gid, lid in self.groups:
-            lib.ibv_detach_mcast(self._qp, ffi.new("union ibv_gid *", {"raw": gid}), lid)
-        if self._shared is not None:
-            self._halt()  # a shared receive that it has taken would otherwise never finish
+        if not self._queues:  # it was never finished
+            return
         for queue in self._queues:
-            queue.detach()
-        result: int = lib.ibv_destroy_qp(self._qp)
-        if result:
+            queue.tracker.users.discard(self._token)
+        if not self.health.closed:
+            self._let_go()
+        if not self.handle.free():
             self._halt()  # its buffers are about to be let go
-        self.health.closed = True
         self.health.stop("the queue pair was closed")
         self.health.on_failure = self.health.check_state = None
         self._flush()
-        return result
+
+    def _let_go(self) -> None:
+        """What has to be done while the native queue pair is still there."""
+        for gid, lid in self.groups:
+            group = ffi.new("union ibv_gid *", {"raw": gid})
+            lib.ibv_detach_mcast(self.handle.pointer, group, lid)
+        if self.shared is not None:
+            self._halt()  # a shared receive that it has taken would otherwise never finish
+        for queue in self._queues:
+            queue.detach()
+        self.health.closed = True

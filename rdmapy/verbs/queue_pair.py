@@ -9,6 +9,7 @@ from ipaddress import IPv6Address
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._base.checks import instance, integer, unsigned
+from rdmapy._base.core import core_of
 from rdmapy._native import check, ffi, lib
 from rdmapy.errors import AddressError
 from rdmapy.verbs import transitions
@@ -16,6 +17,7 @@ from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.endpoint import Endpoint
 from rdmapy.verbs.enums import Access, LinkLayer, QPState, QPType
+from rdmapy.verbs.handle import handle_of
 from rdmapy.verbs.path import Path, as_gid, choose_gid, path_from_native
 from rdmapy.verbs.port import link_layer_of, mtu_bytes, query_attributes, query_gids
 from rdmapy.verbs.posting import Posting
@@ -53,17 +55,16 @@ class QueuePair(Posting):
         pkey_index: int,
         qkey: int,
     ) -> None:
-        pd._handle.check_open()
-        kind, device, limits = QPType(type), pd._device, pd._device.limits
-        if srq is not None:
-            if instance("srq", srq, SharedReceiveQueue)._pd is not pd:
-                raise ValueError("srq was made in another protection domain")
-            if recv_cq not in (None, srq._cq):
-                raise ValueError("with srq, receives finish in its CQ, so leave out recv_cq")
-            recv_cq = srq._cq
-        self._pd, self._srq = pd, srq
-        self._cqs = own_cq("cq", cq, pd), own_cq("recv_cq", cq if recv_cq is None else recv_cq, pd)
-        self._port = device._choose_port(port)
+        handle_of(pd).check_open()
+        kind, device, limits, domain = QPType(type), pd.device, pd.device.limits, core_of(pd)
+        shared = None if srq is None else core_of(instance("srq", srq, SharedReceiveQueue))
+        cqs = own_cq("cq", cq, pd), own_cq("recv_cq", cq if recv_cq is None else recv_cq, pd)
+        if shared is not None and shared.native.domain != domain.number:
+            raise ValueError("srq was made in another protection domain")
+        if shared is not None and recv_cq is not None and core_of(recv_cq) is not shared.tracker:
+            raise ValueError("with srq, receives finish in its CQ, so leave out recv_cq")
+        self._pd, self._device, self._parents = pd, domain.device, (srq, cqs)
+        self._port = domain.device.choose_port(port)
         self._source = None if source is None else as_gid("source", source)
         self._qkey = unsigned("qkey", qkey, 32)
         self._psn = int.from_bytes(os.urandom(3), "big")
@@ -76,9 +77,11 @@ class QueuePair(Posting):
             max_recv_sge=min(integer("max_recv_sge", max_recv_sge, 1, 1 << 16), limits.max_sge),
             max_inline_data=unsigned("max_inline_data", max_inline_data, 31),
         )
-        self._core = core = QPCore(pd, kind, *self._cqs, srq, wanted)
-        self._handle, self._send, self._recv = core.handle, core.send, core.recv
+        self._core = core = QPCore(domain, kind, shared)
+        self._handle = core.handle
         try:
+            core.create(core_of(cq), shared.tracker if shared else core_of(cqs[1]), wanted)
+            self._send, self._recv = core.send, core.recv
             self._initialize(pkey_index)
         except BaseException:
             self.close()
@@ -97,7 +100,7 @@ class QueuePair(Posting):
         access = Access.REMOTE_WRITE
         if self.type == QPType.RC:
             access |= Access.REMOTE_READ
-            if self._pd._device.limits.has_atomics:
+            if self._pd.device.limits.has_atomics:
                 access |= Access.REMOTE_ATOMIC
         self.modify(**init, access=access)
 
@@ -135,7 +138,7 @@ class QueuePair(Posting):
         return endpoint
 
     def _describe(self, peer: Endpoint | None = None) -> Endpoint:
-        with self._handle, self._pd._device._handle as context:
+        with self._handle, self._device.handle as context:
             port, gids = query_attributes(context, self._port), query_gids(context, self._port)
         # Once the peer knows a GID of ours, that is the one to use for as long as it exists.
         source = self._source
@@ -156,7 +159,7 @@ class QueuePair(Posting):
             gid_type=gid.type,
             lid=port.lid if link_layer_of(port) == LinkLayer.INFINIBAND else 0,
             mtu=mtu_bytes(port.active_mtu),
-            read_depth=self._pd._device.limits.max_responder_read_depth,
+            read_depth=self._pd.device.limits.max_responder_read_depth,
             qkey=self._qkey if self.type == QPType.UD else 0,
         )
 
@@ -201,7 +204,7 @@ class QueuePair(Posting):
         sending = {"sq_psn": own.psn}
         if self.type == QPType.RC:
             receiving.update(max_dest_rd_atomic=own.read_depth, min_rnr_timer=SHORT_RNR_TIMER)
-            depth = min(peer.read_depth, self._pd._device.limits.max_initiator_read_depth)
+            depth = min(peer.read_depth, self._pd.device.limits.max_initiator_read_depth)
             sending.update(
                 # Adapters store a power of two, and some round up, beyond what the peer serves.
                 max_rd_atomic=1 << depth.bit_length() >> 1,
@@ -213,7 +216,7 @@ class QueuePair(Posting):
         self.modify(state=QPState.RTS, **sending)
 
     def _needs_grh(self) -> bool:
-        with self._pd._device._handle as context:
+        with self._device.handle as context:
             return bool(query_attributes(context, self._port).flags & lib.IBV_QPF_GRH_REQUIRED)
 
     def modify(self, **attributes: Any) -> None:
@@ -222,7 +225,7 @@ class QueuePair(Posting):
         Raises:
             TransitionError: the device refused. The message names what is missing or illegal.
         """
-        with self._handle, self._pd._device._handle as context:
+        with self._handle, self._device.handle as context:
             self._core.modify(*transitions.to_native(attributes, context, self._port))
         self._qkey = attributes.get("qkey", self._qkey)
         self._psn = attributes.get("sq_psn", self._psn)
@@ -231,7 +234,7 @@ class QueuePair(Posting):
 
     def _use_port(self, number: int) -> None:
         self._port = number
-        with self._pd._device._handle as context:
+        with self._device.handle as context:
             port = query_attributes(context, number)
         longest = mtu_bytes(port.active_mtu) if self.type == QPType.UD else port.max_msg_sz
         self._send.native.max_length = longest or 0xFFFFFFFF
@@ -266,8 +269,8 @@ class QueuePair(Posting):
     def reply_path(self, received: Work) -> Path:
         """The way back to the sender of a datagram. Its buffer must not have been reused yet."""
         self._handle.check_open()
-        details = instance("received", received, Work)._details
-        if received.source_qp is None or details is None:
+        details = core_of(instance("received", received, Work)).details(received)
+        if received.source_qp is None:
             raise ValueError("only a datagram that was received has a sender")
         parts = (received.buffer,) if isinstance(received.buffer, Buffer) else received.buffer
         header = b"".join(part.view[:GRH_SIZE] for part in parts)[:GRH_SIZE]
@@ -277,7 +280,7 @@ class QueuePair(Posting):
         completion.wc_flags, completion.slid = details.flags, details.source_lid
         completion.sl, completion.dlid_path_bits = details.service_level, details.path_bits
         path = ffi.new("struct ibv_ah_attr *")
-        with self._handle, self._pd._device._handle as context:
+        with self._handle, self._device.handle as context:
             result = lib.ibv_init_ah_from_wc(context, self._port, completion, grh, path)
         if result:  # errno is not set
             raise AddressError(

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
+from rdmapy._base.core import core_of
+from rdmapy._base.host import errno_error
 from rdmapy._native import lib
 from rdmapy.errors import QueueFull, VerbsError
 from rdmapy.verbs.enums import Opcode
 from rdmapy.verbs.failures import describe
-from rdmapy.verbs.handle import handles_in
+from rdmapy.verbs.remote import as_remote
 
 if TYPE_CHECKING:
+    from rdmapy.verbs.handle import Handle
     from rdmapy.verbs.work import Work
 
 
@@ -36,22 +40,31 @@ class _Refusal(enum.IntEnum):
 _NO_ROOM = (_Refusal.QUEUE_FULL, _Refusal.CQ_FULL, _Refusal.IN_FLIGHT, _Refusal.BACKLOGGED)
 
 
+def _handles_in(hold: Any) -> Iterator[Handle]:
+    if isinstance(hold, tuple):
+        for part in hold:
+            yield from _handles_in(part)
+    else:
+        yield hold
+
+
 def refusal_error(refusal: int, work: Work) -> Exception:
-    for handle in (work._queue.handle, *handles_in(work._hold)):
+    queue = core_of(work)
+    for handle in _handles_in((queue.handle, queue.details(work).hold)):
         if handle.closed:
             return handle.closed_error()
-    if not work._queue.native.depth:
+    if not queue.native.depth:
         return ValueError("this queue pair takes its receives from a shared queue; post them there")
     action = f"post {describe(work)}"
     if refusal > 0:
-        return VerbsError._from_errno(refusal, action)
+        return errno_error(VerbsError, refusal, action)
     kind = QueueFull if refusal in _NO_ROOM else ValueError
     return kind(f"cannot {action}: {_explain(_Refusal(refusal), work)}")
 
 
 def _explain(refusal: _Refusal, work: Work) -> str:
-    queue, tracker = work._queue.native, work._queue.tracker
-    opcode, _, remote = work._culprit()
+    queue, tracker = core_of(work).native, core_of(work).tracker
+    opcode, _, remote = core_of(work).details(work)[:3]
     side = "send" if queue.is_send else "recv"
     match refusal:
         case _Refusal.QUEUE_FULL:
@@ -84,7 +97,7 @@ def _explain(refusal: _Refusal, work: Work) -> str:
         case _Refusal.READ_ONLY:
             return "its buffer is read-only"
         case _Refusal.BEYOND_REMOTE:
-            return f"the remote buffer has only {remote.length if remote else 0} bytes"
+            return f"the remote buffer has only {as_remote(remote).length if remote else 0} bytes"
         case _Refusal.TOO_LONG if queue.is_datagram:
             return f"a datagram carries at most the port's MTU, {queue.max_length} bytes"
         case _Refusal.TOO_LONG:

@@ -1,22 +1,27 @@
-"""Registering memory."""
+"""Registering memory.
+
+Each function fills in a `Region` that its caller has made, and closes if anything is raised. So an
+interrupt leaves no registration without an owner.
+"""
 
 from __future__ import annotations
 
 import errno
 import functools
 import mmap
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from rdmapy._base.checks import BytesLike, byte_view, integer, unsigned
-from rdmapy._base.host import explain_locked_memory, locked_memory_limit
-from rdmapy._native import Pointer, address_of, error_number, ffi, lib
+from rdmapy._base.core import core_of
+from rdmapy._base.host import errno_error, explain_locked_memory, locked_memory_limit
+from rdmapy._native import Pointer, address_of, error_number, ffi, lib, objects
 from rdmapy.errors import RdmaError, RegistrationError
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.enums import Access
-from rdmapy.verbs.handle import Handle
 
 if TYPE_CHECKING:
-    from rdmapy.verbs.domain import ProtectionDomain
+    from rdmapy.verbs.domain import DomainCore, ProtectionDomain
 
 LARGEST = (1 << 63) - 1
 _KNOWN = sum(map(int, Access.__members__.values()))
@@ -47,30 +52,47 @@ def check_access(access: Access) -> int:
     return flags
 
 
-def memory_address(view: memoryview) -> int:
-    return Buffer._address_of(view)
+memory_address = objects.memory_address
 
 
 def register(pd: ProtectionDomain, memory: BytesLike, access: Access) -> Buffer:
     flags = check_access(access)
-    return _whole(pd, register_view(pd, byte_view("memory", memory), flags, pd._handle))
+    return _whole(pd, register_view, byte_view("memory", memory), flags)
 
 
 def allocate(pd: ProtectionDomain, size: int, access: Access) -> Buffer:
-    size = integer("size", size, 1, LARGEST)
-    return _whole(pd, allocate_region(pd, size, check_access(access), pd._handle))
+    return _whole(pd, allocate_region, integer("size", size, 1, LARGEST), check_access(access))
 
 
 def register_address(pd: ProtectionDomain, address: int, size: int, access: Access) -> Buffer:
     address, size = unsigned("address", address, 64), integer("size", size, 1, LARGEST)
-    flags = check_access(access) | _LOCAL_WRITE
-    return _whole(pd, register_range(pd, address, size, flags, None, pd._handle))
+    return _whole(pd, register_range, address, size, check_access(access) | _LOCAL_WRITE, None)
+
+
+def register_dmabuf(
+    pd: ProtectionDomain, fd: int, size: int, access: Access, offset: int, address: int | None
+) -> Buffer:
+    fd, size = unsigned("fd", fd, 31), integer("size", size, 1, LARGEST)
+    offset, flags = unsigned("offset", offset, 64), check_access(access) | _LOCAL_WRITE
+    address = offset if address is None else unsigned("address", address, 64)
+    return _whole(pd, _register_dmabuf, offset, size, address, fd, flags)
+
+
+def _whole(pd: ProtectionDomain, fill_in: Callable[..., None], *arguments: object) -> Buffer:
+    domain = core_of(pd)
+    region = Region(domain.handle)
+    try:
+        fill_in(region, domain, *arguments)
+        return Buffer(region, region.handle, region.address, region.size, pd)
+    except BaseException:
+        region.handle.close()
+        raise
 
 
 def register_view(
-    pd: ProtectionDomain, view: memoryview, flags: int, parent: Handle, *, for_windows: bool = False
-) -> Region:
-    """Takes over `view`. `parent` is the domain's handle, or one below it.
+    region: Region, pd: DomainCore, view: memoryview, flags: int, for_windows: bool = False
+) -> None:
+    """Takes over `view`.
 
     `for_windows` adds MW_BIND even to read-only memory, which works if its pages are writable.
     """
@@ -83,32 +105,29 @@ def register_view(
             raise ValueError(f"memory is read-only, so it cannot have {Access(flags)!r}")
         if for_windows:
             flags |= _MW_BIND
-        return register_range(pd, memory_address(view), len(view), flags, view, parent)
+        register_range(region, pd, memory_address(view), len(view), flags, view)
     except (ValueError, RdmaError):
         view.release()  # or the traceback would keep the caller's object from being resized
         raise
 
 
-def allocate_region(pd: ProtectionDomain, size: int, flags: int, parent: Handle) -> Region:
-    parent.check_open()
+def allocate_region(region: Region, pd: DomainCore, size: int, flags: int) -> None:
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno is None:
+            raise  # by a signal handler
         raise _failure(pd, errno.ENOMEM, size, "The memory is not there.") from None
-    return register_view(pd, memoryview(pages), flags, parent)
+    register_view(region, pd, memoryview(pages), flags)
 
 
-def register_dmabuf(
-    pd: ProtectionDomain, fd: int, size: int, access: Access, offset: int, address: int | None
-) -> Buffer:
-    fd, size = unsigned("fd", fd, 31), integer("size", size, 1, LARGEST)
-    offset, flags = unsigned("offset", offset, 64), check_access(access) | _LOCAL_WRITE
-    address = offset if address is None else unsigned("address", address, 64)
-    with pd._handle as domain:
-        mr = lib.ibv_reg_dmabuf_mr(domain, offset, size, address, fd, flags)
-        if mr:
-            return _whole(pd, _wrap(pd, mr, address, size, flags, None, pd._handle))
-        code = error_number(-1)
+def _register_dmabuf(
+    region: Region, pd: DomainCore, offset: int, size: int, address: int, fd: int, flags: int
+) -> None:
+    arguments = (pd.handle.pointer, offset, size, address, fd, flags)
+    if mr := region.handle.try_create(lib.ibv_reg_dmabuf_mr, arguments, lib.ibv_dereg_mr):
+        return _describe(region, pd, mr, address, size, flags)
+    code = error_number(-1)
     unsupported = code in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.ENOSYS)
     raise _failure(
         pd,
@@ -121,28 +140,24 @@ def register_dmabuf(
 
 
 def register_range(
-    pd: ProtectionDomain,
-    address: int,
-    size: int,
-    flags: int,
-    memory: memoryview | None,
-    parent: Handle,
-) -> Region:
-    with parent:
-        domain, start = pd._handle.pointer, ffi.cast("void *", address)
-        retried = False
-        while not (mr := lib.ibv_reg_mr_iova2(domain, start, size, address, flags)):
+    region: Region, pd: DomainCore, address: int, size: int, flags: int, memory: memoryview | None
+) -> None:
+    arguments = (pd.handle.pointer, ffi.cast("void *", address), size, address, flags)
+    handle, retried = region.handle, False
+    with handle:
+        region.memory = memory
+        while not (mr := handle.try_create(lib.ibv_reg_mr_iova2, arguments, lib.ibv_dereg_mr)):
             code = error_number(-1)
             # Once even if nothing was idle: finishing work may have deregistered something.
             if code != errno.ENOMEM or (not _make_room(pd, size) and retried):
                 raise _explain(pd, code, size, flags)
             retried = True
-        return _wrap(pd, mr, address, size, flags, memory, parent)
+        _describe(region, pd, mr, address, size, flags)
 
 
-def _make_room(pd: ProtectionDomain, size: int) -> bool:
+def _make_room(pd: DomainCore, size: int) -> bool:
     """Evict about `size` idle bytes, from the fullest caches. False if nothing was idle."""
-    pd._device._trackers.collect()
+    pd.device.trackers.collect()
     freed = 0
     while freed < size:
         fullest = max(caches.copy(), key=lambda cache: cache.idle_bytes, default=None)
@@ -152,8 +167,8 @@ def _make_room(pd: ProtectionDomain, size: int) -> bool:
     return freed > 0
 
 
-def _explain(pd: ProtectionDomain, code: int, size: int, flags: int) -> RegistrationError:
-    largest = pd._device._context.limits.max_region_size
+def _explain(pd: DomainCore, code: int, size: int, flags: int) -> RegistrationError:
+    largest = pd.device.context.limits.max_region_size
     if size > largest:
         advice = f"The device's largest region has {largest} bytes."
     elif code in (errno.ENOMEM, errno.EPERM):
@@ -165,39 +180,19 @@ def _explain(pd: ProtectionDomain, code: int, size: int, flags: int) -> Registra
     return _failure(pd, code, size, advice)
 
 
-def _failure(pd: ProtectionDomain, code: int, size: int, advice: str) -> RegistrationError:
-    action = f"register {size} bytes with {pd._device.name}"
-    error = RegistrationError._from_errno(code, action, advice)
+def _failure(pd: DomainCore, code: int, size: int, advice: str) -> RegistrationError:
+    action = f"register {size} bytes with {pd.device.context.name}"
+    error = errno_error(RegistrationError, code, action, advice)
     error.size, error.locked_memory_limit = size, locked_memory_limit()
     return error
 
 
-def _wrap(
-    pd: ProtectionDomain,
-    mr: Pointer,
-    address: int,
-    size: int,
-    flags: int,
-    memory: memoryview | None,
-    parent: Handle,
-) -> Region:
-    region = Region()
+def _describe(
+    region: Region, pd: DomainCore, mr: Pointer, address: int, size: int, flags: int
+) -> None:
     region.size, region.native = size, address_of(mr)
     region.address, region.lkey, region.rkey = address, mr.lkey, mr.rkey
     region.access = access_of(flags)
-    region.domain = pd._number << 1 | flags & _LOCAL_WRITE
-    region.memory, region.is_new = memory, True
-    region.reap = pd._device._trackers.collect
-
-    def deregister() -> int:
-        result: int = lib.ibv_dereg_mr(mr)
-        if result in (0, errno.EIO):
-            region.memory = None
-        return result
-
-    region.handle = Handle("memory region", mr, deregister, (parent,))
-    return region
-
-
-def _whole(pd: ProtectionDomain, region: Region) -> Buffer:
-    return Buffer(region, region.handle, region.address, region.size, pd)
+    region.domain = pd.number << 1 | flags & _LOCAL_WRITE
+    region.is_new = True
+    region.reap = pd.device.trackers.collect

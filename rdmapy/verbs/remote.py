@@ -10,7 +10,6 @@ from rdmapy.errors import FormatError
 
 _MAGIC, _VERSION = b"RB", 1
 _PACKED = struct.Struct(">2sBxIQQ")
-_pack_native = struct.Struct("=QQI").pack  # the `remote` member of a request in post.c
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +22,11 @@ class RemoteBuffer:
 
     def __post_init__(self) -> None:
         try:
-            native = _pack_native(self.address, self.length, self.rkey)
+            self.pack()
         except struct.error:
             for name, bits in (("address", 64), ("length", 64), ("rkey", 32)):
                 unsigned(name, getattr(self, name), bits)
             raise
-        self._remote: bytes
-        object.__setattr__(self, "_remote", native)
 
     def __len__(self) -> int:
         return self.length
@@ -56,6 +53,11 @@ class RemoteBuffer:
         if length >> 63 or address + length > 1 << 64:
             raise FormatError(f"a remote buffer of {length} bytes at {address:#x} cannot exist")
         return cls(address, length, rkey)
+
+
+def as_remote(remote: RemoteBuffer | tuple[int, int, int]) -> RemoteBuffer:
+    """Inside the library a tuple of the fields will do, which is far cheaper to make."""
+    return RemoteBuffer(*remote) if isinstance(remote, tuple) else remote
 
 
 def unpack_versioned(

@@ -1,27 +1,22 @@
-"""Requests for the send queue, and their packed form, struct rp_request in post.c."""
+"""Requests for the send queue, checked and turned into the arguments of `WorkQueue.post`."""
 
 from __future__ import annotations
 
 import dataclasses
-import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from rdmapy._base.checks import instance, integer, unsigned
+from rdmapy._base.core import core_of
 from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Opcode, SendFlags
-from rdmapy.verbs.handle import Handle, Hold, hold_of
+from rdmapy.verbs.handle import Handle, handle_of
 from rdmapy.verbs.remote import RemoteBuffer
-
-if TYPE_CHECKING:
-    from rdmapy.verbs.domain import ProtectionDomain
 
 Local: TypeAlias = Buffer | Sequence[Buffer]
 
 WRITE_WITH_IMMEDIATE, SEND_WITH_IMMEDIATE, SEND_WITH_INVALIDATE = 1, 3, 9
-NO_REMOTE = bytes(20)
-pack_header = struct.Struct("=BBHIQQQ").pack
 _ATOMIC_SIZE = 8
 _INLINE = int(SendFlags.INLINE)
 
@@ -30,61 +25,51 @@ class Encoded(NamedTuple):
     """The leading arguments of `WorkQueue.post`."""
 
     opcode: Opcode
-    buffer: Buffer | tuple[Buffer, ...]
-    remote: RemoteBuffer | None
-    hold: Hold
-    request: bytes
+    local: Local
+    remote: RemoteBuffer | None = None
+    # The opcode in full, the flags, the immediate data or key, and up to three operands.
+    options: tuple[int, ...] | None = None
+    also_holds: Handle | None = None
 
 
-def buffers_of(local: Local) -> tuple[Buffer, ...]:
-    parts = tuple(local) if isinstance(local, (list, tuple)) else (local,)
-    for part in parts:
-        if not isinstance(part, Buffer):
-            raise TypeError(
-                f"expected a Buffer or a list of them, not {type(part).__name__}. "
-                "Register memory first, with pd.register or pd.allocate."
-            )
-    unsigned("the number of buffers", len(parts), 16)
-    return parts
+def buffers_of(local: Local) -> Sequence[Buffer]:
+    return local if isinstance(local, (list, tuple)) else (local,)
 
 
-def _check_inline(opcode: Opcode, parts: tuple[Buffer, ...]) -> None:
+def _check_inline(opcode: Opcode, local: Local) -> None:
     if opcode not in (Opcode.SEND, Opcode.WRITE):
         raise ValueError("only a send or a write can be inline")
-    for part in parts:
+    for part in buffers_of(local):
         # The CPU copies inline data, and it may have no mapping of such memory.
-        if part._region.memory is None:
-            part._handle.check_open()
+        if isinstance(part, Buffer) and core_of(part).memory is None:
+            handle_of(part).check_open()
             raise ValueError("a bare address or a dma-buf cannot be sent inline")
 
 
 def encode(
     opcode: Opcode,
     local: Local,
-    remote: RemoteBuffer | None = None,
-    flags: int = 0,
+    remote: RemoteBuffer | None,
+    flags: int,
     *,
     variant: int | None = None,
     immediate: int = 0,
-    operands: tuple[int, int, int] = (0, 0, 0),
+    operands: tuple[int, ...] = (),
     also_holds: Handle | None = None,
 ) -> Encoded:
-    parts = buffers_of(local)
     flags = unsigned("flags", flags, 4)
     if flags & _INLINE:
-        _check_inline(opcode, parts)
-    header = pack_header(variant or opcode, flags, len(parts), immediate, *operands)
-    request = header + (NO_REMOTE if remote is None else remote._remote)
-    handles = [] if also_holds is None else [also_holds]
-    for part in parts:
-        request += part._local
-        handles.append(part._handle)
-    hold = handles[0] if len(handles) == 1 else hold_of(handles)
-    return Encoded(opcode, local if isinstance(local, Buffer) else parts, remote, hold, request)
+        _check_inline(opcode, local)
+    options = (variant or opcode, flags, immediate, *operands)
+    return Encoded(opcode, local, remote, options, also_holds)
+
+
+def datagram_operands(to: Destination) -> tuple[int, int, int]:
+    return core_of(to.address_handle).address, to.qp_number, to.qkey
 
 
 def encode_send(
-    pd: ProtectionDomain,
+    domain: Handle,
     local: Local,
     to: Destination | None,
     immediate: int | None,
@@ -100,8 +85,8 @@ def encode_send(
         variant, word = SEND_WITH_INVALIDATE, unsigned("invalidate", invalidate, 32)
     if to is None:
         return encode(Opcode.SEND, local, None, flags, variant=variant, immediate=word)
-    address = instance("to", to, Destination).address_handle
-    if address._pd is not pd:
+    address = handle_of(instance("to", to, Destination).address_handle)
+    if domain not in address.parents:
         raise ValueError("the address handle was made in another protection domain")
     return encode(
         Opcode.SEND,
@@ -110,8 +95,8 @@ def encode_send(
         flags,
         variant=variant,
         immediate=word,
-        operands=(address._address, to.qp_number, to.qkey),
-        also_holds=address._handle,
+        operands=datagram_operands(to),
+        also_holds=address,
     )
 
 
@@ -143,8 +128,8 @@ def encode_compare_swap(
 def _encode_atomic(
     opcode: Opcode, local: Buffer, remote: RemoteBuffer, flags: int, operands: tuple[int, int, int]
 ) -> Encoded:
-    if instance("local", local, Buffer)._length != _ATOMIC_SIZE:
-        raise ValueError(f"an atomic needs a local buffer of 8 bytes, not {local._length}")
+    if len(instance("local", local, Buffer)) != _ATOMIC_SIZE:
+        raise ValueError(f"an atomic needs a local buffer of 8 bytes, not {len(local)}")
     if instance("remote", remote, RemoteBuffer).address % _ATOMIC_SIZE:
         raise ValueError(f"an atomic needs an address aligned to 8 bytes, not {remote.address:#x}")
     return encode(opcode, local, remote, flags, operands=operands)
@@ -161,9 +146,6 @@ class Send:
     invalidate: int | None = None
     flags: SendFlags = SendFlags.NONE
 
-    def _encode(self, pd: ProtectionDomain) -> Encoded:
-        return encode_send(pd, self.local, self.to, self.immediate, self.invalidate, self.flags)
-
 
 @dataclasses.dataclass(frozen=True)
 class Write:
@@ -175,9 +157,6 @@ class Write:
     immediate: int | None = None
     flags: SendFlags = SendFlags.NONE
 
-    def _encode(self, pd: ProtectionDomain) -> Encoded:
-        return encode_write(self.local, self.remote, self.immediate, self.flags)
-
 
 @dataclasses.dataclass(frozen=True)
 class Read:
@@ -188,5 +167,13 @@ class Read:
     _: dataclasses.KW_ONLY
     flags: SendFlags = SendFlags.NONE
 
-    def _encode(self, pd: ProtectionDomain) -> Encoded:
-        return encode_read(self.local, self.remote, self.flags)
+
+def encode_request(domain: Handle, request: Send | Write | Read) -> Encoded:
+    match request:
+        case Send(local=local, to=to, immediate=immediate, invalidate=key, flags=flags):
+            return encode_send(domain, local, to, immediate, key, flags)
+        case Write():
+            return encode_write(request.local, request.remote, request.immediate, request.flags)
+        case Read():
+            return encode_read(request.local, request.remote, request.flags)
+    raise TypeError(f"a batch takes Send, Write and Read, not {type(request).__name__}")

@@ -6,13 +6,15 @@ import errno
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import instance, integer
-from rdmapy._native import check, created, ffi, lib
+from rdmapy._base.core import core_of
+from rdmapy._base.host import errno_error
+from rdmapy._native import check, ffi, lib
 from rdmapy.errors import VerbsError
 from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent
 from rdmapy.verbs.failures import Health
-from rdmapy.verbs.handle import Handle, Rank
+from rdmapy.verbs.handle import Handle, Rank, handle_of
 from rdmapy.verbs.posting import Receiving
 from rdmapy.verbs.work_queue import WorkQueue
 
@@ -21,10 +23,11 @@ if TYPE_CHECKING:
 
 
 def own_cq(name: str, cq: CompletionQueue, pd: ProtectionDomain) -> CompletionQueue:
-    if instance(name, cq, CompletionQueue)._device._context is not pd._device._context:
-        cq._handle.check_open()
-        pd._handle.check_open()
-        raise ValueError(f"{name} is on {cq._device.name}, but the domain on {pd._device.name}")
+    (device,) = handle_of(instance(name, cq, CompletionQueue)).parents
+    if device.parents != core_of(pd).device.handle.parents:
+        handle_of(cq).check_open()
+        handle_of(pd).check_open()
+        raise ValueError(f"{name} is on {device.name}, but the domain on {pd.device.name}")
     return cq
 
 
@@ -33,21 +36,24 @@ class SharedReceiveQueue(Receiving):
 
     def __init__(self, pd: ProtectionDomain, cq: CompletionQueue, depth: int, sges: int) -> None:
         self._pd, self._cq = pd, own_cq("cq", cq, pd)
-        device, limits = pd._device, pd._device.limits
+        domain, tracker, device, limits = core_of(pd), core_of(cq), pd.device, pd.device.limits
         action = f"create a shared receive queue on {device.name}"
         if not limits.max_srq_wr:
-            raise VerbsError._from_errno(errno.EOPNOTSUPP, action)
+            raise errno_error(VerbsError, errno.EOPNOTSUPP, action)
         limit = f"the limit of {device.name}"
         self._depth = depth = integer("max_recv_wr", depth, 1, limits.max_srq_wr, limit=limit)
         sges = min(integer("max_recv_sge", sges, 1, 1 << 16), limits.max_srq_sge)
-        token, targets, inbox = lib.rp_new_token(), device._context.targets, device._inbox
-        cq_users = cq._users
+        token, targets, inbox = (
+            lib.rp_new_token(),
+            domain.device.context.targets,
+            domain.device.inbox,
+        )
         attributes = ffi.new("struct ibv_srq_init_attr *")
         attributes.srq_context = ffi.cast("void *", token)
         attributes.attr.max_wr, attributes.attr.max_sge = depth, sges
-        health = Health("a shared receive queue", 0, (cq._tracker,))
-        self._recv = queue = WorkQueue(
-            cq._tracker, health, is_send=False, domain=pd._number, depth=depth, max_buffers=sges
+        health = Health("a shared receive queue", 0, (tracker,))
+        self._core = self._recv = queue = WorkQueue(
+            tracker, health, is_send=False, domain=domain.number, depth=depth, max_buffers=sges
         )
 
         def on_event(event: DeviceEvent) -> None:
@@ -58,24 +64,27 @@ class SharedReceiveQueue(Receiving):
             if event.type not in (DeviceEventType.DEVICE_FATAL, DeviceEventType.CQ_ERROR):
                 inbox.deliver(event)
 
-        def destroy() -> int:
+        def destroy() -> None:
             targets.pop(token, None)
-            cq_users.discard(token)
+            tracker.users.discard(token)
             queue.detach()
-            result: int = lib.ibv_destroy_srq(srq)
+            queue.handle.free()
             health.closed = True
             health.stop("the queue was closed")
             queue.flush()
-            return result
 
-        with pd._handle as domain, cq._handle:
-            queue.native.srq = srq = created(lib.ibv_create_srq(domain, attributes), action)
+        self._handle = queue.handle = handle = Handle(
+            "shared receive queue", destroy, None, Rank.SHARED_QUEUE
+        )
+        handle.attach((domain.handle, tracker.handle))
+        with handle:
+            queue.native.srq = handle.create(
+                action, lib.ibv_create_srq, domain.handle.pointer, attributes,
+                destructor=lib.ibv_destroy_srq,
+            )  # fmt: skip
             queue.native.opcodes = 1
             targets[token] = on_event
-            cq_users.add(token)
-            self._handle = queue.handle = Handle(
-                "shared receive queue", srq, destroy, (pd._handle, cq._handle), Rank.SHARED_QUEUE
-            )
+            tracker.users.add(token)
 
     def notify_below(self, count: int) -> None:
         """Raise one SRQ_LIMIT_REACHED device event when fewer than `count` receives are left."""

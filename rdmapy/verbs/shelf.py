@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import sys
 
 from rdmapy._base.waiting import Signal
-from rdmapy._native.bases import Entry, ShelfBase
-from rdmapy.verbs.buffer import Buffer, Region, pack_native
+from rdmapy._native import objects
+from rdmapy.verbs.buffer import Buffer, Region
+from rdmapy.verbs.handle import handle_of
 
-if TYPE_CHECKING:
-    _Base = ShelfBase[Buffer]
-    ShelfEntry = Entry[Buffer]
-else:
-    _Base, ShelfEntry = ShelfBase, Entry
+ShelfEntry = objects.Entry
 
 
-class Shelf(_Base, Signal):
+class Shelf(objects.ShelfBase, Signal):
     """Entries, their counters and their limits. Notified when a lease is released or ends.
 
     A lease ends once its buffer is released and its work has finished. Each method of the base
@@ -25,11 +22,24 @@ class Shelf(_Base, Signal):
     def __init__(self, lease_name: str) -> None:
         self.lease_name = lease_name
 
-    def add(self, region: Region, address: int, size: int) -> ShelfEntry:
-        """A new entry. The caller has a lease on it, and ends that by calling the entry."""
-        packed = pack_native(address, size, region.lkey, region.domain)
-        return self._add(region, (region.handle,), packed)
+    def find_owner(self, memory: object) -> object:
+        """`owner_of`, which from now on sees through NumPy's views if that has been imported."""
+        if self.array_type is None:
+            array_type = getattr(sys.modules.get("numpy"), "ndarray", None)
+            if isinstance(array_type, type):
+                self.array_type = array_type
+        return self.owner_of(memory)
 
-    def retire_all(self) -> None:
+    def retire_all(self, region: Region | None = None) -> None:
+        """Retire every entry, or those in `region`."""
         for entry in self.entries.copy():
-            entry.retire()
+            if region in (None, entry.region):
+                entry.retire()
+
+
+def entry_of(lease: Buffer) -> ShelfEntry:
+    handle = handle_of(lease)
+    entry = handle.destroy  # a lease ends by going back to its entry
+    if not isinstance(entry, ShelfEntry):
+        raise handle.closed_error()
+    return entry

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from rdmapy._base.checks import instance, unsigned
+from rdmapy._base.host import errno_error
 from rdmapy._native import Pointer, ffi, lib
 from rdmapy.errors import TransitionError
 from rdmapy.verbs.endpoint import MTUS
@@ -166,7 +167,7 @@ def transition_error(
         advice += f"Not allowed here: {', '.join(illegal)}." if illegal else ""
         advice = advice or _explain_values(code, given, native, context)
     action = f"move {name} from {before.name} to {after.name}"
-    error = TransitionError._from_errno(code, action, advice)
+    error = errno_error(TransitionError, code, action, advice)
     error.from_state, error.to_state, error.missing, error.illegal = before, after, missing, illegal
     return error
 

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import errno
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import instance, unsigned
-from rdmapy._native import address_of, check, created, ffi, lib
+from rdmapy._base.core import core_of
+from rdmapy._base.host import errno_error
+from rdmapy._native import address_of, check, ffi, lib
 from rdmapy.errors import VerbsError
 from rdmapy.verbs.buffer import Buffer
-from rdmapy.verbs.enums import Access, Opcode
-from rdmapy.verbs.handle import Handle, Rank, Resource
+from rdmapy.verbs.enums import Access, Opcode, SendFlags
+from rdmapy.verbs.handle import Handle, Rank, Resource, handle_of
 from rdmapy.verbs.remote import RemoteBuffer
-from rdmapy.verbs.requests import NO_REMOTE, Encoded, pack_header
+from rdmapy.verbs.requests import Encoded
 from rdmapy.verbs.work import Work
+from rdmapy.verbs.work_queue import ALWAYS, IF_FAILED
 
 if TYPE_CHECKING:
-    from rdmapy.verbs.domain import ProtectionDomain
-    from rdmapy.verbs.posting import Posting
+    from rdmapy.verbs.domain import DomainCore, ProtectionDomain
+    from rdmapy.verbs.qp_core import QPCore
 
 _REMOTE_WRITES = int(Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
 _REMOTE = _REMOTE_WRITES | int(Access.REMOTE_READ)
 _MW_BIND = int(Access.MW_BIND)
 _FENCE_OR_UNSIGNALED = 2  # bits
-_BIND = int(Opcode.BIND)
-_pack_remote = struct.Struct("=QQI").pack  # the `remote` member of a request in post.c
+_UNSIGNALED = int(SendFlags.UNSIGNALED)
 _SOFTWARE_VENDORS = (0, 0xFFFFFF)
 
 
@@ -45,25 +46,31 @@ def window_rights(access: Access) -> int:
 def checks_window_range(pd: ProtectionDomain) -> bool:
     """Soft-RoCE checks an access against the window's region, but not against the window."""
     attributes = ffi.new("struct ibv_device_attr *")
-    with pd._device._handle as context:
-        check(lib.ibv_query_device(context, attributes), f"query {pd._device.name}")
+    with core_of(pd).device.handle as context:
+        check(lib.ibv_query_device(context, attributes), f"query {pd.device.name}")
     return attributes.vendor_id not in _SOFTWARE_VENDORS
 
 
 class NativeWindow:
     """A window without guards. `on_closed` runs once its key is certainly dead."""
 
-    __slots__ = ("_mw", "address", "handle", "key", "on_closed")
+    __slots__ = ("address", "handle", "key", "on_closed")
 
-    def __init__(self, pd: ProtectionDomain, parent: Handle) -> None:
-        """`parent` is the domain's handle, or one below it."""
+    def __init__(self, parent: Handle) -> None:
+        """`parent` is the domain's handle, or one below it. `allocate` comes next."""
         self.on_closed: Callable[[], None] | None = None
-        with parent:
-            self._mw = mw = lib.ibv_alloc_mw(pd._handle.pointer, lib.IBV_MW_TYPE_2)
-            created(mw, "create a memory window")
-            self.handle = Handle("memory window", mw, self._deallocate, (parent,), Rank.WINDOW)
-            self.address = address_of(mw)
+        self.address = 0
+        self.handle = Handle("memory window", self._deallocate, None, Rank.WINDOW)
+        self.handle.attach((parent,))
+
+    def allocate(self, pd: DomainCore) -> None:
+        with self.handle:
+            mw = self.handle.create(
+                "create a memory window", lib.ibv_alloc_mw, pd.handle.pointer, lib.IBV_MW_TYPE_2,
+                destructor=lib.ibv_dealloc_mw,
+            )  # fmt: skip
             self.key: int = mw.rkey
+            self.address = address_of(mw)
 
     def next_key(self) -> int:
         place = (self.key >> 8) % len(_last_key_bytes)
@@ -73,20 +80,18 @@ class NativeWindow:
         _last_key_bytes[place] = byte
         return self.key & ~0xFF | byte
 
-    def encode_bind(self, local: Buffer, key: int, rights: int, flags: int) -> bytes:
-        header = pack_header(_BIND, flags, 0, key, self.address, local._region.native, rights)
-        return header + _pack_remote(local._address, local._length, key)
+    def encode_bind(self, local: Buffer, key: int, rights: int, flags: int) -> Encoded:
+        options = (Opcode.BIND, flags, key, self.address, core_of(local).native, rights)
+        return Encoded(Opcode.BIND, local, None, options)
 
     def bound_to(self, key: int) -> None:
         """The next bind has to present this key, and providers do not store it."""
-        self._mw.rkey = self.key = key
+        self.handle.pointer.rkey = self.key = key
 
-    def _deallocate(self) -> int:
-        result: int = lib.ibv_dealloc_mw(self._mw)
-        on_closed, self.on_closed = self.on_closed, None
-        if on_closed is not None and result in (0, errno.EIO):
-            on_closed()
-        return result
+    def _deallocate(self) -> None:
+        if self.handle.free() and self.on_closed is not None:
+            self.on_closed()
+        self.on_closed = None
 
 
 class _Binding(Handle):
@@ -98,28 +103,26 @@ class _Binding(Handle):
 
     __slots__ = ("_listeners", "_live", "_window", "invalidating", "remote", "revoked")
 
-    def __init__(
-        self, window: MemoryWindow, qp: Posting, local: Buffer, remote: RemoteBuffer
-    ) -> None:
-        self._window = window._handle
-        self._live = window._live
-        self._listeners = qp._recv.tracker.on_invalidated
+    def __init__(self, window: WindowCore, qp: QPCore, remote: RemoteBuffer) -> None:
+        super().__init__("binding", self._end, None, Rank.WINDOW)
+        self._window, self._live = window.native.handle, window.live
+        self._listeners = qp.recv.tracker.on_invalidated
         self.remote = remote
-        self.revoked = True  # for now: if a parent is closed, the window must be spared
-        self.invalidating = False
-        super().__init__("binding", None, self._end, (qp._handle, local._handle), Rank.WINDOW)
+        self.revoked, self.invalidating = True, False
+
+    def begin(self, qp: QPCore, local: Buffer) -> None:
+        self.attach((qp.handle, handle_of(local)))
         self.users += 1  # the key, which another thread may be in the middle of revoking
         self.revoked = False
         self._live[self] = None
-        self._listeners[remote.rkey] = self.mark_revoked
+        self._listeners[self.remote.rkey] = self.mark_revoked
         if self.closed:  # by another thread, just now
             self.close()
 
     def mark_revoked(self) -> None:
         was_revoked, self.revoked = self.revoked, True
-        if not was_revoked:
-            self.users -= 1
-            self.close()
+        self.users -= not was_revoked
+        self.close()
 
     def close(self) -> None:
         if not self.revoked:
@@ -131,6 +134,97 @@ class _Binding(Handle):
         self._listeners.pop(self.remote.rkey, None)
 
 
+class WindowCore:
+    def __init__(self, pd: DomainCore) -> None:
+        self.binding: _Binding | None = None
+        self._pd = pd
+        self._local: Buffer | None = None
+        live: dict[_Binding, None] = {}
+        self.live = live
+
+        def end_bindings() -> None:
+            for binding in live.copy():
+                binding.mark_revoked()
+
+        self.native = NativeWindow(pd.handle)
+        self.native.on_closed = end_bindings
+
+    @property
+    def bound(self) -> bool:
+        self.native.handle.check_open()
+        binding = self.binding
+        return binding is not None and not binding.revoked and not binding.invalidating
+
+    def bind(self, qp: QPCore, local: Buffer, access: Access, flags: int, context: object) -> Work:
+        flags, rights = unsigned("flags", flags, _FENCE_OR_UNSIGNALED), window_rights(access)
+        region, native = core_of(instance("local", local, Buffer)), self.native
+        if self._pd is not qp.domain or region.domain >> 1 != self._pd.number:
+            raise ValueError("window, buffer and queue pair must share a protection domain")
+        if not int(region.access) & _MW_BIND:
+            raise ValueError("the buffer was not registered with Access.MW_BIND")
+        if not len(local):
+            raise ValueError("a window cannot be bound to an empty buffer")
+        if self.bound:
+            qp.recv.tracker.collect()  # the peer's invalidation may be waiting there
+        with native.handle, handle_of(local), qp.handle:
+            previous = self.binding
+            if previous and not previous.revoked and qp.handle not in previous.parents:
+                raise ValueError("the memory window is still bound through another queue pair")
+            if self.bound:
+                raise ValueError("the memory window is still bound; invalidate it first")
+            remote = RemoteBuffer(local.address, len(local), native.next_key())
+            request = native.encode_bind(local, remote.rkey, rights, flags)._replace(remote=remote)
+            self.binding = binding = _Binding(self, qp, remote)
+            posted: list[Work] = []
+            try:
+                binding.begin(qp, local)
+                self._post(qp, request, flags, context, posted)
+                native.bound_to(remote.rkey)
+                self._local = local
+            except BaseException:
+                if posted:  # nobody would know whether the bind has worked
+                    native.handle.close()
+                else:
+                    binding.mark_revoked()
+                raise
+        return posted[0]
+
+    def invalidate(self, qp: QPCore, flags: int, context: object) -> Work:
+        flags = unsigned("flags", flags, _FENCE_OR_UNSIGNALED)
+        qp.recv.tracker.collect()
+        with self.native.handle, qp.handle:
+            binding, local = self.binding, self._local
+            if binding is None or local is None or binding.revoked:
+                raise ValueError("the memory window is not bound, so it cannot be invalidated")
+            if qp.handle not in binding.parents:
+                raise ValueError("the memory window was bound through another queue pair")
+            options = (Opcode.INVALIDATE, flags, binding.remote.rkey)
+            request = Encoded(Opcode.INVALIDATE, local, binding.remote, options)
+            posted: list[Work] = []
+            again, binding.invalidating = binding.invalidating, True
+            try:
+                if again:
+                    raise ValueError("the memory window is being invalidated already")
+                self._post(qp, request, flags, context, posted)
+            finally:
+                binding.invalidating = again or posted != []
+        return posted[0]
+
+    def _post(
+        self, qp: QPCore, request: Encoded, flags: int, context: object, posted: list[Work]
+    ) -> None:
+        window, binding = self.native.handle, self.binding
+
+        def conclude(work: Work) -> None:
+            if work.status:
+                window.close()  # the device may or may not still honour the key
+            elif binding is not None and work.opcode is Opcode.INVALIDATE:
+                binding.mark_revoked()
+
+        report = IF_FAILED if flags & _UNSIGNALED else ALWAYS
+        qp.send.post(*request, report, context, conclude, posted)
+
+
 class MemoryWindow(Resource):
     """Bind it with `QueuePair.post_bind`. Closing it revokes its key at once.
 
@@ -139,109 +233,23 @@ class MemoryWindow(Resource):
     """
 
     def __init__(self, pd: ProtectionDomain) -> None:
-        self._pd = pd
-        self._binding: _Binding | None = None
-        self._local: Buffer | None = None
-        live: dict[_Binding, None] = {}
-        self._live = live
-        pd._handle.check_open()
-        if not pd._device._context.limits.has_windows:
-            action = f"create a memory window on {pd._device.name}"
-            raise VerbsError._from_errno(errno.EOPNOTSUPP, action, "It has no type 2 windows.")
-
-        def end_bindings() -> None:
-            for binding in live.copy():
-                binding.mark_revoked()
-
-        self._native = NativeWindow(pd, pd._handle)
-        self._native.on_closed = end_bindings
-        self._handle = self._native.handle
+        self._pd, domain = pd, core_of(pd)
+        domain.handle.check_open()
+        if not domain.device.context.limits.has_windows:
+            action = f"create a memory window on {pd.device.name}"
+            raise errno_error(VerbsError, errno.EOPNOTSUPP, action, "It has no type 2 windows.")
+        self._core = WindowCore(domain)
+        self._handle = self._core.native.handle
+        self._core.native.allocate(domain)
 
     @property
     def bound(self) -> bool:
         """False again once an invalidation was posted, or the peer's has been received."""
-        self._handle.check_open()
-        binding = self._binding
-        return binding is not None and not binding.revoked and not binding.invalidating
+        return self._core.bound
 
     @property
     def remote(self) -> RemoteBuffer:
         """The bound range, with the window's key."""
-        if not self.bound or self._binding is None:
+        if not self.bound or self._core.binding is None:
             raise ValueError("the memory window is not bound")
-        return self._binding.remote
-
-    def _bind(
-        self, qp: Posting, local: Buffer, access: Access, flags: int, context: object
-    ) -> Work:
-        flags, rights = unsigned("flags", flags, _FENCE_OR_UNSIGNALED), window_rights(access)
-        region = instance("local", local, Buffer)._region
-        if self._pd is not qp._pd or region.domain >> 1 != self._pd._number:
-            raise ValueError("window, buffer and queue pair must share a protection domain")
-        if not int(region.access) & _MW_BIND:
-            raise ValueError("the buffer was not registered with Access.MW_BIND")
-        if not local._length:
-            raise ValueError("a window cannot be bound to an empty buffer")
-        if self.bound:
-            qp._recv.tracker.collect()  # the peer's invalidation may be waiting there
-        with self._handle, local._handle, qp._handle:
-            previous = self._binding
-            if previous and not previous.revoked and qp._handle not in previous.parents:
-                raise ValueError("the memory window is still bound through another queue pair")
-            if self.bound:
-                raise ValueError("the memory window is still bound; invalidate it first")
-            remote = RemoteBuffer(local._address, local._length, self._native.next_key())
-            request = self._native.encode_bind(local, remote.rkey, rights, flags)
-            self._binding = binding = _Binding(self, qp, local, remote)
-            work = self._post(qp, Opcode.BIND, local, binding, request, flags, context)
-            self._native.bound_to(remote.rkey)
-            self._local = local
-        return work
-
-    def _invalidate(self, qp: Posting, flags: int, context: object) -> Work:
-        flags = unsigned("flags", flags, _FENCE_OR_UNSIGNALED)
-        qp._recv.tracker.collect()
-        with self._handle, qp._handle:
-            binding, local = self._binding, self._local
-            if binding is None or local is None or binding.revoked:
-                raise ValueError("the memory window is not bound, so it cannot be invalidated")
-            if qp._handle not in binding.parents:
-                raise ValueError("the memory window was bound through another queue pair")
-            again, binding.invalidating = binding.invalidating, True
-            if again:
-                raise ValueError("the memory window is being invalidated already")
-            request = pack_header(Opcode.INVALIDATE, flags, 0, binding.remote.rkey, 0, 0, 0)
-            return self._post(
-                qp, Opcode.INVALIDATE, local, binding, request + NO_REMOTE, flags, context
-            )
-
-    def _post(
-        self,
-        qp: Posting,
-        opcode: Opcode,
-        local: Buffer,
-        binding: _Binding,
-        request: bytes,
-        flags: int,
-        context: object,
-    ) -> Work:
-        window = self._handle
-
-        def conclude(work: Work) -> None:
-            if work.status:
-                window.close()  # the device may or may not still honour the key
-            elif opcode is Opcode.INVALIDATE:
-                binding.mark_revoked()
-
-        hold = local._handle if opcode is Opcode.BIND else ()
-        try:
-            encoded = Encoded(opcode, local, binding.remote, hold, request)
-            return qp._post(encoded, flags, context, conclude)
-        except Exception:  # refused, so nothing has changed
-            if opcode is Opcode.BIND:
-                binding.mark_revoked()
-            binding.invalidating = False
-            raise
-        except BaseException:
-            window.close()  # interrupted: nobody knows whether the device has the request
-            raise
+        return self._core.binding.remote

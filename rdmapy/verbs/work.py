@@ -2,51 +2,25 @@
 
 from __future__ import annotations
 
-import struct
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from typing import TYPE_CHECKING, Any
 
-from rdmapy._base.waiting import Exchange, deadline_after, run
-from rdmapy._native import lib
-from rdmapy._native.bases import WorkBase
-from rdmapy.errors import TimedOut
+from rdmapy._base.waiting import Exchange, blocking_form_of, deadline_after, run
+from rdmapy._native import objects
+from rdmapy.errors import CompletionError, TimedOut
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import CompletionStatus, Opcode
-from rdmapy.verbs.failures import completion_error, describe
-from rdmapy.verbs.handle import Hold
-from rdmapy.verbs.tracker import ALWAYS, CLAIMED, IF_FAILED
+from rdmapy.verbs.failures import completion_error, describe, why_late
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from rdmapy.verbs.remote import RemoteBuffer
     from rdmapy.verbs.work_queue import WorkQueue
 
 GRH_SIZE = 40
-_WITH_IMMEDIATE, _WITH_INVALIDATE = 2, 8
 
 
-class Details(NamedTuple):
-    """struct rp_details. For a receive that worked, `place` is 1 if a write consumed it."""
-
-    status: int
-    vendor_error: int
-    length: int
-    place: int
-    flags: int
-    immediate: int
-    qp_number: int
-    source_qp: int
-    source_lid: int
-    service_level: int
-    path_bits: int
-
-
-_unpack_details = struct.Struct("=8IHBB").unpack
-
-
-class Work(WorkBase):
+class Work(objects.WorkBase):
     """A request that was posted. It holds its buffers until it has finished.
 
     Attributes:
@@ -64,24 +38,33 @@ class Work(WorkBase):
     opcode: Opcode
     buffer: Buffer | tuple[Buffer, ...]
     context: Any
-    _hold: Hold
-    _on_finish: Callable[[Work], None] | None
-    _queue: WorkQueue
-    _remote: RemoteBuffer | None
-    _report: int
+    _core: WorkQueue
 
-    @property
-    def _details(self) -> Details | None:
-        packed = self._packed_details
-        return None if packed is None else Details._make(_unpack_details(packed))
+    def __init__(self) -> None:
+        raise TypeError("work comes from a queue pair's methods")
 
     @property
     def done(self) -> bool:
         """Whether the work has finished, well or badly. Looks at the device, but does not wait."""
         if self.status is None:
-            self._queue.tracker.collect()
+            self._core.tracker.collect()
         return self.status is not None
 
+    def _wait(self, deadline: float) -> Exchange[Self]:
+        self._waiters += 1  # which keeps it from `poll`
+        try:
+            if not (yield from self._core.finished(self, deadline)):
+                raise TimedOut(f"{describe(self)} has not finished in time. {why_late(self)}")
+        except BaseException:
+            self._core.unclaim(self)
+            raise
+        finally:
+            self._waiters -= 1
+        if self.status:
+            raise completion_error(self)
+        return self
+
+    @blocking_form_of(_wait)
     def wait(self, *, timeout: float | None = None) -> Self:
         """Wait until the work has finished, and return it. `poll` will then not report it.
 
@@ -91,48 +74,14 @@ class Work(WorkBase):
             CompletionError: it finished with a bad status.
             TimedOut: it has not finished.
         """
-        if timeout is None and self._claim():
-            return self
-        deadline = deadline_after(timeout)
-        return self if self._claim() else run(self._wait(deadline))
-
-    def _wait(self, deadline: float) -> Exchange[Self]:
-        """`wait` as an exchange."""
-        report, self._report = self._report, CLAIMED
+        deadline = math.inf if timeout is None else deadline_after(timeout)
         try:
-            yield from self._finished(deadline)
-        except BaseException:
-            self._unclaim(report)
+            return self if self._core.linger(self, deadline) else run(self._wait(deadline))
+        except CompletionError:
             raise
-        if not self._claim():
-            raise completion_error(self)
-        return self
-
-    def _finished(self, deadline: float) -> Exchange[None]:
-        queue = self._queue
-        tracker = queue.tracker
-        while not self.done:
-            tracker.handle.check_open()
-            if queue.has_unsignaled and lib.rp_queue_is_silent(queue.native, id(self)):
-                raise ValueError(
-                    f"{describe(self)} is unsignaled, so it cannot be waited for until a "
-                    "signaled request has been posted after it"
-                )
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"{describe(self)} has not finished in time. {self._why_late()}")
-            yield tracker, deadline
-
-    def _why_late(self) -> str:
-        if self.opcode is Opcode.RECEIVE:
-            return "Nothing has arrived."
-        if self.opcode is Opcode.SEND:
-            return "The peer may have no receive posted, or may be gone."
-        return "The peer may be gone, or a send ahead of this may be waiting for a receive."
-
-    def _unclaim(self, report: int) -> None:
-        self._report = report
-        if self.status is not None and (report == ALWAYS or (report == IF_FAILED and self.status)):
-            self._queue.tracker.unclaimed[self] = None
+        except BaseException:
+            self._core.unclaim(self)
+            raise
 
     @property
     def data(self) -> bytes:
@@ -140,10 +89,11 @@ class Work(WorkBase):
         if self.status is None or self.status:
             raise ValueError(f"{describe(self)} has no data, because it has not succeeded")
         start, stop = 0, self.length
-        if self.opcode is Opcode.RECEIVE and (details := self._details) is not None:
+        if self.opcode is Opcode.RECEIVE:
+            details = self._core.details(self)
             if details.place:
                 return b""  # a write with immediate data put its bytes elsewhere
-            start = GRH_SIZE if details.qp_number in self._queue.datagram_qps else 0
+            start = GRH_SIZE if details.qp_number in self._core.datagram_qps else 0
         if isinstance(self.buffer, Buffer):
             return self.buffer.view[start:stop].tobytes()
         return b"".join(part.view for part in self.buffer)[start:stop]
@@ -151,37 +101,33 @@ class Work(WorkBase):
     @property
     def immediate(self) -> int | None:
         """The immediate data that came with a receive, if any."""
-        return self._flagged(_WITH_IMMEDIATE)
+        return self._core.details(self).immediate
 
     @property
     def invalidated_rkey(self) -> int | None:
         """The key that the message of a receive invalidated, if any."""
-        return self._flagged(_WITH_INVALIDATE)
-
-    def _flagged(self, flag: int) -> int | None:
-        details = self._details
-        return details.immediate if details is not None and details.flags & flag else None
+        return self._core.details(self).invalidated_rkey
 
     @property
     def qp_number(self) -> int | None:
         """The local queue pair. None for a shared receive that no message has taken."""
-        return self._queue.health.qp_number or (self._details and self._details.qp_number) or None
+        return self._core.health.qp_number or self._core.details(self).qp_number or None
 
     @property
     def source_qp(self) -> int | None:
         """The queue pair that sent a received datagram."""
-        details = self._details
-        if details is None or details.status or details.qp_number not in self._queue.datagram_qps:
+        details = self._core.details(self)
+        if self.status or details.qp_number not in self._core.datagram_qps:
             return None
         return details.source_qp
-
-    def _culprit(self) -> tuple[Opcode, Buffer | tuple[Buffer, ...], RemoteBuffer | None]:
-        """The request to name in a message."""
-        return self.opcode, self.buffer, self._remote
 
     def __repr__(self) -> str:
         state = "in flight" if self.status is None else self.status.text
         return f"<{type(self).__name__}: {describe(self)}, {state}>"
 
 
-Work._configure(Work, tuple(map(CompletionStatus, range(32))))
+objects.introduce(
+    work=Work,
+    statuses=tuple(map(CompletionStatus, range(32))),
+    opcodes=(Opcode.SEND, Opcode.RECEIVE),
+)

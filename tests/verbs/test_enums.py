@@ -64,10 +64,7 @@ def test_plain_constants_have_the_numbers_of_the_headers():
             "IBV_WR_RDMA_WRITE_WITH_IMM": requests.WRITE_WITH_IMMEDIATE,
             "IBV_WR_SEND_WITH_IMM": requests.SEND_WITH_IMMEDIATE,
             "IBV_WR_SEND_WITH_INV": requests.SEND_WITH_INVALIDATE,
-            "IBV_WC_WITH_IMM": work._WITH_IMMEDIATE,
-            "IBV_WC_WITH_INV": work._WITH_INVALIDATE,
             "sizeof(struct ibv_grh)": work.GRH_SIZE,
-            "sizeof(struct rp_details)": work._unpack_details.__self__.size,
         }
     )
 

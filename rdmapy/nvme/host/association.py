@@ -9,15 +9,16 @@ import math
 import threading
 import uuid
 
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import ProtocolError, RdmaError
 from rdmapy.nvme.host import steps
 from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.keep_alive import KeepAlive
-from rdmapy.nvme.host.queue import Queue, reply_of
-from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.transport.queue_core import QueueCore
-from rdmapy.nvme.transport.rings import deepest_queue
+from rdmapy.nvme.host.queue import Queue, dial_queue, reply_of
+from rdmapy.nvme.host.queue_core import QueueCore, Sent
+from rdmapy.nvme.transport import Handle, ProtectionDomain, quiet
+from rdmapy.nvme.transport.command_queue import deepest_queue
 from rdmapy.nvme.wire import admin, identify
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, CMRequest
 from rdmapy.nvme.wire.connect import (
@@ -31,11 +32,12 @@ from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NVMLimits
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
 from rdmapy.nvme.wire.opcodes import Feature, IdentifyType
 from rdmapy.nvme.wire.properties import Capabilities
-from rdmapy.verbs.domain import ProtectionDomain
 
 _log = logging.getLogger("rdmapy.nvme")
 
 _LARGEST_TRANSFER = 8 << 20
+# Up to here a copy costs less than a registration.
+LONGEST_COPY = 64 << 10
 _NOTICES = admin.NAMESPACE_CHANGE_NOTICES | admin.DISCOVERY_CHANGE_NOTICES
 _LOST = "The controller is lost; reconnect() restores it."
 _LOST_WHILE_PAUSED = f"Keep-alives were paused. {_LOST}"
@@ -71,8 +73,10 @@ class Association:
         self.queues: list[Queue] = []
         self.io: list[QueueCore] = []
         self.in_capsule_size = 0
+        self.longest_plain = 0  # I/O of up to this many bytes needs no key of its own
         self.nvm_limits: NVMLimits | None = None
-        self.event_request: Request | None = None
+        self.event_requests: list[Sent] = []  # at most one, under `asking_for_events`
+        self.asking_for_events = threading.RLock()
         self._family: list[QueueCore] = []
         self._keep_alive: KeepAlive | None = None
 
@@ -93,15 +97,15 @@ class Association:
 
     def _connect_admin(self, pd: ProtectionDomain | None, deadline: float) -> Exchange[int]:
         period = self.settings.keep_alive
-        self.admin, request = yield from self._connect_queue(
+        self.admin, result = yield from self._connect_queue(
             0, ADMIN_QUEUE_DEPTH - 1, ANY_CONTROLLER, pd, deadline
         )
-        if needs_authentication(request.result):
+        if needs_authentication(result):
             raise RdmaError(f"{self.settings.subsystem} demands authentication, which rdmapy lacks")
         if period:
             self.admin.depth = max(self.admin.depth - 1, 1)
             self._keep_alive = KeepAlive(self.admin, period)
-        return connected_controller_id(request.result)
+        return connected_controller_id(result)
 
     def _connect_queue(
         self,
@@ -110,7 +114,7 @@ class Association:
         controller_id: int,
         pd: ProtectionDomain | None,
         deadline: float,
-    ) -> Exchange[tuple[QueueCore, Request]]:
+    ) -> Exchange[tuple[QueueCore, int]]:
         settings, entries = self.settings, depth + 1  # a full queue still has one entry free
         asked = CMRequest(
             queue_id=queue_id,
@@ -120,11 +124,11 @@ class Association:
         )
         # A name may stand for several targets, and the I/O queues must reach the same one.
         host = self.admin.session.peer[0] if queue_id else settings.host
-        core = yield from steps.open_core(
-            host, settings.port, settings.source, pd, asked.pack(), queue_id, depth, deadline
+        queue = yield from dial_queue(
+            host, settings.port, settings.source, pd, asked, asked.pack(), depth, deadline
         )
-        self.queues.append(queue := Queue(core, asked))
-        queue._closes_quietly = True
+        self.queues.append(quiet(queue))
+        core = core_of(queue)
         core.family = self._family
         self._family.append(core)
         reply = reply_of(core)
@@ -144,9 +148,9 @@ class Association:
             subsystem_nqn=settings.subsystem,
             host_nqn=settings.host_nqn,
         )
-        request = yield from steps.connect(core, command, data, deadline)
+        result = yield from steps.connect(core, command, data, deadline)
         _log.debug("queue %d of %s is connected", queue_id, core.session.name)
-        return core, request
+        return core, result
 
     def _identify(self, controller_id: int, deadline: float) -> Exchange[None]:
         command = admin.identify(IdentifyType.CONTROLLER)
@@ -175,17 +179,17 @@ class Association:
         # With an offset, the capsule would need padding that no known target asks for.
         if settings.in_capsule and not info.icdoff:
             self.in_capsule_size = min(info.in_capsule_size, self.max_transfer)
+        if not settings.remote_invalidation:
+            self.longest_plain = min(LONGEST_COPY, self.max_transfer)
         wanted = admin.pack_queue_count(settings.io_queues)
         command = admin.set_features(Feature.NUMBER_OF_QUEUES, wanted)
-        granted = admin.unpack_queue_count(
-            (yield from self.admin.execute(command, deadline)).result
-        )
+        granted = admin.unpack_queue_count((yield from self.admin.ask(command, deadline)))
         depth = min(
             settings.queue_depth,
             self.capabilities.mqes,
             # Hosts take MAXCMD for a limit on entries, so targets may too.
             max(info.maxcmd - 1, 1) if info.maxcmd else settings.queue_depth,
-            deepest_queue(pd.device.limits),
+            deepest_queue(pd),
         )
         for queue_id in range(1, min(settings.io_queues, granted) + 1):
             core, _ = yield from self._connect_queue(queue_id, depth, controller_id, pd, deadline)
@@ -199,7 +203,7 @@ class Association:
             if not queue.connected:
                 # Another thread may be halfway through ending the others.
                 if not queue.closed:
-                    queue._core.end_family()
+                    core_of(queue).end_family()
                 return False
         return True
 
@@ -225,7 +229,7 @@ class Association:
 
     def _advise(self, advice: str) -> None:
         for queue in self.queues:
-            queue._core.advice = advice
+            core_of(queue).advice = advice
 
     def end_io(self, reason: str) -> None:
         """End the I/O queues, and keep the admin queue."""
@@ -255,3 +259,18 @@ class Association:
             self._advise("")
         for queue in reversed(self.queues):
             queue.close()
+
+
+class ControllerCore:
+    """What a controller's handle and its namespaces have of it: the association of the moment."""
+
+    def __init__(self, association: Association) -> None:
+        self.association = association
+        self.handle = Handle(f"controller at {association.admin.session.name}", self._close)
+
+    def current(self) -> Association:
+        self.handle.check_open()
+        return self.association
+
+    def _close(self) -> None:
+        self.association.close()

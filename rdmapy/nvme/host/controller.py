@@ -6,16 +6,17 @@ import contextlib
 import math
 
 from rdmapy._base.checks import instance, integer
+from rdmapy._base.core import core_of
 from rdmapy._base.text import escape
-from rdmapy._base.waiting import Exchange, deadline_after
-from rdmapy.errors import ClosedError, Disconnected, TimedOut
+from rdmapy._base.waiting import Exchange, blocking, deadline_after
+from rdmapy.errors import ClosedError, Disconnected, RdmaError, TimedOut
 from rdmapy.nvme.host import logs, steps
-from rdmapy.nvme.host.association import Association, Settings
-from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
+from rdmapy.nvme.host.association import Association, ControllerCore, Settings
 from rdmapy.nvme.host.namespace import Namespace
 from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
-from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.transport.queue_core import Capsule
+from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
+from rdmapy.nvme.transport import ProtectionDomain, Resource
+from rdmapy.nvme.transport.capsule import Capsule
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.admin import AsyncEvent
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
@@ -25,8 +26,6 @@ from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NamespaceIn
 from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog, unpack_error_log
 from rdmapy.nvme.wire.nqn import check_nqn, default_host_id, default_host_nqn
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
-from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import Handle, Resource
 
 _SHUTDOWN_SECONDS = 5
 _LONGEST_KEEP_ALIVE = 0xFFFF_FFFF // 1000
@@ -41,46 +40,42 @@ class Controller(Resource):
     """
 
     def __init__(self, association: Association) -> None:
-        # The handle must reach the association of the moment, and must not reach this object.
-        self._current = current = [association]
-        name = f"controller at {association.admin.session.name}"
-        self._handle = Handle(name, None, lambda: current[0].close())
+        self._core = ControllerCore(association)
+        self._handle = self._core.handle
 
     @property
     def _association(self) -> Association:
-        if self._handle.closed:
-            raise self._handle.closed_error()
-        return self._current[0]
+        return self._core.current()
 
     @property
     def connected(self) -> bool:
         """False once the controller is lost or closed."""
-        return self._current[0].connected
+        return self._core.association.connected
 
     @property
     def info(self) -> ControllerInfo:
         """Identify Controller, as it was read when connecting."""
-        return self._current[0].info
+        return self._core.association.info
 
     @property
     def admin(self) -> Queue:
         """The admin queue, for raw commands and properties. A reconnect replaces it."""
-        return self._current[0].queues[0]
+        return self._core.association.queues[0]
 
     @property
     def io_queues(self) -> tuple[Queue, ...]:
         """The I/O queues that the controller granted, from id 1. A reconnect replaces them."""
-        return tuple(self._current[0].queues[1:])
+        return tuple(self._core.association.queues[1:])
 
     @property
     def max_transfer(self) -> int:
         """The most bytes in one command: the controller's limit, or else 8 MiB."""
-        return self._current[0].max_transfer
+        return self._core.association.max_transfer
 
     @property
     def host_nqn(self) -> str:
         """The name by which the controller knows this host."""
-        return self._current[0].settings.host_nqn
+        return self._core.association.settings.host_nqn
 
     @property
     def pd(self) -> ProtectionDomain:
@@ -185,14 +180,13 @@ class Controller(Resource):
     def abort(self, request: Request, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[bool]:
         """Ask for a command to be aborted, and return whether it was. It is answered either way."""
         instance("request", request, Request)
-        if request._core not in (queue._core for queue in self._association.queues):
+        if core_of(request).queue not in map(core_of, self._association.queues):
             raise ValueError("the request was not sent on one of this controller's present queues")
         command = admin.abort(request.queue_id, request.command.command_id or 0)
         return not (yield from self._ask(command, timeout)) & 1
 
     def _ask(self, command: Command, timeout: float | None) -> Exchange[int]:
-        request = yield from self._association.admin.execute(command, deadline_after(timeout))
-        return request.result & _DWORD
+        return (yield from self._association.admin.ask(command, deadline_after(timeout))) & _DWORD
 
     @blocking
     def get_event(self, *, timeout: float | None = None) -> Exchange[AsyncEvent]:
@@ -203,19 +197,27 @@ class Controller(Resource):
             QueueFull: the admin queue has no room to ask.
         """
         deadline, association = deadline_after(timeout), self._association
-        core = association.admin
+        core, requests = association.admin, association.event_requests
         while True:
-            with core.lock:
-                if (request := association.event_request) is None:
-                    request = core.submit(Capsule.of(admin.async_event_request()))
-                    association.event_request = request
+            with association.asking_for_events:
+                if not requests:
+                    core.submit(Capsule.of(admin.async_event_request()), requests)
+                waiting = requests[:1]
+            if not waiting:  # another thread has had its event meanwhile
+                continue
+            (sent,) = waiting
             try:
-                yield from core.finished(request, deadline)
+                yield from core.wait(sent, deadline)
             except TimedOut:
                 raise TimedOut(f"no event came from {core.session.name} in time") from None
-            if association.event_request is request:  # or another waiter has taken it
-                association.event_request = None
-                return AsyncEvent.from_int((yield from request._wait(deadline)).result)
+            except RdmaError:
+                if requests == [sent] and sent.done:
+                    del requests[0]
+                raise
+            event = AsyncEvent.from_int(Request(sent).result)
+            if requests and requests[0] is sent:  # or another waiter has taken it
+                del requests[0]
+                return event
 
     def pause_keep_alive(self) -> None:
         """Send no keep-alives, so that the target's timer can run out."""
@@ -253,11 +255,11 @@ class Controller(Resource):
         old = self._association
         old.admin.end("reconnect() was called")
         for queue in old.queues:
-            queue._core.pump()
+            core_of(queue).pump()
         # The old queues close last, because the domain closes with the last queue on it.
         pd, new = old.admin.session.pd, Association(old.settings)
         yield from new.bring_up(None if pd.closed else pd, deadline)
-        old, self._current[0] = self._current[0], new
+        old, self._core.association = self._core.association, new
         old.close(replaced=True)
         if self._handle.closed:
             new.close()
@@ -269,21 +271,20 @@ class Controller(Resource):
 
         It waits up to 5 seconds for the shutdown, and raises nothing. Closing again does nothing.
         """
-        if self._handle.closed:
-            return
-        self._handle.closed = True
+        was_open, self._handle.closed = not self._handle.closed, True
         try:
-            yield from self._current[0].shut_down(deadline_after(_SHUTDOWN_SECONDS))
+            if was_open:
+                yield from self._core.association.shut_down(deadline_after(_SHUTDOWN_SECONDS))
         finally:
             self._handle.close()
 
     def __del__(self) -> None:  # type: ignore[override]
-        if not self._handle.closed:
-            self._current[0].close()  # first, because a finalizer must not wait for a shutdown
+        if hasattr(self, "_handle") and not self._handle.inherited:
+            self._core.association.close()  # first: a finalizer must not wait for a shutdown
             super().__del__()
 
     def __repr__(self) -> str:
-        association = self._current[0]
+        association = self._core.association
         state = "" if self.connected else ", closed" if self.closed else ", lost"
         where = f"{escape(association.settings.subsystem)} at {association.admin.session.name}"
         return f"<Controller {self.info.controller_id} of {where}{state}>"

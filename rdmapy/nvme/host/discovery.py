@@ -6,10 +6,11 @@ import ipaddress
 import math
 import time
 
-from rdmapy._base.waiting import Exchange, deadline_after
+from rdmapy._base.core import core_of
+from rdmapy._base.waiting import Exchange, blocking, deadline_after, exchange_of
 from rdmapy.errors import ProtocolError
 from rdmapy.nvme.host.controller import Controller, connect
-from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking, exchange_of
+from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
 from rdmapy.nvme.wire.discovery import DiscoveryEntry, SubsystemType, Transport
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
@@ -46,11 +47,11 @@ def discover(
             keep_alive=None, timeout=left(),
         )  # fmt: skip
         try:
-            seen.add(controller.admin._core.session.peer)
+            seen.add(core_of(controller.admin).session.peer)
             found = yield from exchange_of(Controller.discovery_log)(controller, timeout=left())
             yield from exchange_of(Controller.close)(controller)
         finally:
-            controller._handle.close()
+            core_of(controller).handle.close()
         entries += found
         for referral in filter(None, map(_referral, found)) if follow_referrals else ():
             if referral not in seen:

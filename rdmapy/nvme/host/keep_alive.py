@@ -7,13 +7,12 @@ import time
 
 from rdmapy._base import service
 from rdmapy.errors import RdmaError
-from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
+from rdmapy.nvme.host.queue_core import QueueCore, Sent
+from rdmapy.nvme.transport.capsule import RESERVED, Capsule
 from rdmapy.nvme.wire import admin
 
 # Three in each period, so that one which is late does no harm.
 _PER_PERIOD = 3
-_RETRY_SECONDS = 0.005
 
 
 class KeepAlive:
@@ -21,8 +20,8 @@ class KeepAlive:
 
     def __init__(self, core: QueueCore, period: float) -> None:
         self._core, self._period = core, period
-        self._capsule = Capsule.of(admin.keep_alive())
-        self._request: Request | None = None
+        self._capsule = Capsule.of(admin.keep_alive(), RESERVED)
+        self._last: Sent | None = None
         self.paused = False
         self._timer = service.call_later(period / _PER_PERIOD, self._tick)
         core.session.on_end.append(self._stop)
@@ -40,29 +39,21 @@ class KeepAlive:
 
     def _tick(self) -> None:
         if self._core.connected:
-            delay = self._period / _PER_PERIOD if self._try_step() else _RETRY_SECONDS
-            self._timer = service.call_later(delay, self._tick)
-
-    def _try_step(self) -> bool:
-        if not self._core.lock.acquire(blocking=False):  # the service thread must not wait
-            return False
-        try:
             with contextlib.suppress(RdmaError):  # the queue has ended, and its users will hear
                 self._step()
-        finally:
-            self._core.lock.release()
-        return True
+            self._timer = service.call_later(self._period / _PER_PERIOD, self._tick)
 
     def _step(self) -> None:
-        core, last = self._core, self._request
+        core, last = self._core, self._last
         if last is not None:
+            core.pump()
             if not last.done:
-                if time.monotonic() - last._entry.started >= self._period:
-                    core.history.append(last._entry)
+                if time.monotonic_ns() - last.started >= self._period * 1e9:
+                    core.remember(last)
                     core.end(f"the target did not answer a keep-alive in {self._period:g} s")
                 return
-            if last.status:  # good ones would soon be all that the history shows
-                core.history.append(last._entry)
-            self._request = None
+            if last.answer and not last.succeeded:  # good ones would soon fill the history
+                core.remember(last)
+            self._last = None
         if not self.paused:
-            self._request = core.submit(self._capsule, reserved=True)
+            self._last = core.submit(self._capsule)

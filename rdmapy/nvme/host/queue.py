@@ -7,13 +7,14 @@ import uuid
 from collections.abc import Iterator
 
 from rdmapy._base.checks import BytesLike, byte_view, instance, integer
-from rdmapy._base.waiting import Exchange, deadline_after
+from rdmapy._base.waiting import Exchange, blocking, deadline_after
 from rdmapy.nvme.host import steps
-from rdmapy.nvme.host.errors import queue_name
-from rdmapy.nvme.host.methods import DEFAULT_TIMEOUT, blocking
-from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.transport.memory import Data
-from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
+from rdmapy.nvme.host.errors import ConnectRejected
+from rdmapy.nvme.host.queue_core import QueueCore
+from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
+from rdmapy.nvme.transport import ProtectionDomain, Resource
+from rdmapy.nvme.transport.capsule import IN_CAPSULE, INBOUND, INVALIDATE, Capsule
+from rdmapy.nvme.transport.command_queue import connect_queue
 from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReply, CMRequest
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.connect import (
@@ -24,8 +25,6 @@ from rdmapy.nvme.wire.connect import (
 )
 from rdmapy.nvme.wire.nqn import default_host_id, default_host_nqn
 from rdmapy.nvme.wire.sgl import MAX_KEYED_LENGTH
-from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import Resource
 
 MAX_DEPTH = 4096
 _LARGEST_DEFAULT_DEPTH = 128
@@ -103,12 +102,12 @@ class Queue(Resource):
             Disconnected: the queue has ended.
         """
         with _capsule(command, read, write, in_capsule, invalidate) as capsule:
-            return self._core.submit(capsule)
+            return Request(self._core.submit(capsule))
 
     def submit_capsule(self, capsule: BytesLike) -> Request:
         """Send any bytes as they are. The answer is expected under the id in bytes 2 and 3."""
         with byte_view("capsule", capsule) as view:
-            return self._core.submit(Capsule(view.tobytes(), keeps_id=True, keeps_sgl=True))
+            return Request(self._core.submit(Capsule.raw(view.tobytes())))
 
     @blocking
     def execute(
@@ -125,8 +124,8 @@ class Queue(Resource):
         """Wait for room, `submit`, and `Request.wait`. A timeout leaves the queue usable."""
         deadline = deadline_after(timeout)
         with _capsule(command, read, write, in_capsule, invalidate) as capsule:
-            request = yield from self._core.submit_in_turn(capsule, deadline)
-        return (yield from request._wait(deadline, check))
+            sent = yield from self._core.submit_in_turn(capsule, deadline)
+        return Request((yield from self._core.wait(sent, deadline, check)))
 
     @blocking
     def connect(
@@ -168,8 +167,8 @@ class Queue(Resource):
             subsystem_nqn=subsystem,
             host_nqn=host_nqn,
         )
-        request = yield from steps.connect(self._core, command, data, deadline_after(timeout))
-        return connected_controller_id(request.result)
+        result = yield from steps.connect(self._core, command, data, deadline_after(timeout))
+        return connected_controller_id(result)
 
     @blocking
     def enable(
@@ -203,7 +202,7 @@ class Queue(Resource):
 
     def __repr__(self) -> str:
         state = "" if self.connected else ", closed" if self.closed else ", ended"
-        return f"<Queue: {queue_name(self.queue_id)} of {self._core.session.name}{state}>"
+        return f"<Queue: {self._core.name} of {self._core.session.name}{state}>"
 
 
 @blocking
@@ -239,10 +238,24 @@ def open_queue(
     if depth is None:
         depth = min(asked.host_sq_size + 1, _LARGEST_DEFAULT_DEPTH)
     depth = integer("depth", depth, 1, MAX_DEPTH)
-    core = yield from steps.open_core(
-        host, port, source, pd, packed, asked.queue_id, depth, deadline
-    )
-    return Queue(core, asked)
+    return (yield from dial_queue(host, port, source, pd, asked, packed, depth, deadline))
+
+
+def dial_queue(
+    host: str,
+    port: int,
+    source: str | None,
+    pd: ProtectionDomain | None,
+    asked: CMRequest,
+    packed: bytes,
+    depth: int,
+    deadline: float,
+) -> Exchange[Queue]:
+    return connect_queue(
+        host, port, source, pd, packed, depth,
+        lambda session: Queue(QueueCore(session, asked.queue_id, depth), asked),
+        ConnectRejected, deadline,
+    )  # fmt: skip
 
 
 def reply_of(core: QueueCore) -> CMReply:
@@ -261,9 +274,8 @@ def _capsule(
         raise ValueError("in_capsule needs write, and has no key to invalidate")
     with byte_view("write", b"" if write is None else write) as view:
         length = integer("the length of write", len(view), 0, MAX_KEYED_LENGTH, limit=_SGL_LIMIT)
-        data = None
+        how = INVALIDATE if invalidate and (read or length) else 0
         if read:
-            data = Data(None, 0, read, inbound=True, invalidate=invalidate)
-        elif length or in_capsule:
-            data = Data(view, 0, length, False, in_capsule=in_capsule, invalidate=invalidate)
-        yield Capsule.of(command, data)
+            yield Capsule.of(command, how | INBOUND, read)
+        else:
+            yield Capsule.of(command, how | (IN_CAPSULE if in_capsule else 0), length, view)

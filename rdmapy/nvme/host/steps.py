@@ -6,17 +6,12 @@ import time
 from collections.abc import Callable
 
 from rdmapy._base.waiting import Exchange, pause
-from rdmapy.cm.connector import dial
 from rdmapy.errors import ProtocolError, TimedOut
-from rdmapy.nvme.host.errors import ConnectRejected
-from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.transport.memory import Data
-from rdmapy.nvme.transport.queue_core import QueueCore
-from rdmapy.nvme.transport.rings import queue_sizes
+from rdmapy.nvme.host.queue_core import QueueCore
+from rdmapy.nvme.transport.capsule import Capsule
 from rdmapy.nvme.wire import properties
 from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData
 from rdmapy.nvme.wire.properties import Capabilities, Configuration, ControllerStatus, Property
-from rdmapy.verbs.domain import ProtectionDomain
 
 _NVM_COMMAND_SET, _IO_COMMAND_SETS, _ADMIN_ONLY = 1 << 0, 1 << 6, 1 << 7  # bits of CAP.CSS
 _SHUTDOWN_SHIFT = 14
@@ -24,43 +19,19 @@ _FIRST_POLL, _LONGEST_POLL = 0.002, 0.1
 _SHORTEST_READY_TIMEOUT = 0.5
 
 
-def open_core(
-    host: str,
-    port: int,
-    source: str | None,
-    pd: ProtectionDomain | None,
-    request: bytes,
-    queue_id: int,
-    depth: int,
-    deadline: float,
-) -> Exchange[QueueCore]:
-    return dial(
-        host,
-        port,
-        queue_sizes(depth),
-        lambda session: QueueCore(session, queue_id, depth),
-        deadline,
-        private_data=request,
-        source=source,
-        pd=pd,
-        rejected_as=ConnectRejected,
-        initiator_depth=0,  # only the target reads
-        responder_resources=255,  # cut to the device's limit
-    )
-
-
 def connect(
     core: QueueCore, command: ConnectCommand, data: ConnectData, deadline: float
-) -> Exchange[Request]:
-    outbound = Data(memoryview(data.pack()), 0, data.SIZE, inbound=False)
-    return core.execute(command.to_command(), deadline, outbound)
+) -> Exchange[int]:
+    """Returns dwords 0 and 1 of the answer."""
+    capsule = Capsule.of(command.to_command(), 0, data.SIZE, memoryview(data.pack()))
+    return core.ask(capsule, deadline)
 
 
 def get_property(
     core: QueueCore, offset: int, deadline: float, size: int | None = None
 ) -> Exchange[int]:
-    request = yield from core.execute(properties.get_property(offset, size=size), deadline)
-    return request.result % (1 << 8 * (size or properties.property_size(offset)))
+    result = yield from core.ask(properties.get_property(offset, size=size), deadline)
+    return result % (1 << 8 * (size or properties.property_size(offset)))
 
 
 def set_property(

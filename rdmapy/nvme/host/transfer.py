@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterable
 
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import RegistrationError
 from rdmapy.nvme.host.errors import CommandError
-from rdmapy.nvme.host.request import Request
-from rdmapy.nvme.transport.queue_core import Capsule, QueueCore
+from rdmapy.nvme.host.queue_core import QueueCore, Sent
+from rdmapy.nvme.transport import insist
+from rdmapy.nvme.transport.capsule import Capsule
 
 # Enough to keep a link busy, with little memory locked at a time.
 _AT_ONCE = 4
@@ -17,12 +17,16 @@ _AT_ONCE = 4
 
 def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> Exchange[bytes]:
     """Run the commands and join what they read. After this the target has none of their memory."""
-    out: collections.deque[Request] = collections.deque()
+    out: list[Sent] = []
     parts: list[bytes] = []
 
     def finish_oldest() -> Exchange[None]:
-        parts.append((yield from out[0]._wait(deadline))._data)
-        out.popleft()
+        parts.append((yield from core.wait(out[0], deadline)).data)
+        del out[0]
+
+    def give_up() -> None:
+        for sent in out:
+            core.give_up(sent)
 
     try:
         try:
@@ -31,7 +35,7 @@ def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> E
                     yield from finish_oldest()
                 while True:
                     try:
-                        out.append((yield from core.submit_in_turn(capsule, deadline)))
+                        yield from core.submit_in_turn(capsule, deadline, out)
                         break
                     except RegistrationError:  # at the locked-memory limit, go with fewer at once
                         if not out:
@@ -40,11 +44,10 @@ def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> E
             while out:
                 yield from finish_oldest()
         except CommandError:
-            for request in out:  # one refusal is no reason to lose the controller
-                yield from core.finished(request, deadline)
+            for sent in out:  # one refusal is no reason to lose the controller
+                yield from core.finished(sent, deadline)
             raise
     except BaseException:
-        for request in out:
-            core.give_up(request)
+        insist(give_up)
         raise
     return b"".join(parts)

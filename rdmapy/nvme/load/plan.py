@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from rdmapy.nvme.wire.opcodes import IOOpcode
 
-_CHUNK = 512
+CHUNK = 512
 _READ, _WRITE = int(IOOpcode.READ), int(IOOpcode.WRITE)
 
 
@@ -32,11 +32,10 @@ class Plan:
         self.opcode = {0.0: _READ, 1.0: _WRITE}.get(write_fraction)
 
     def next_lba(self) -> int:
-        if not self._lbas:
-            self._lbas += next(self._chunks)
-        return self._lbas.pop(0)
+        return self.take_lbas(1)[0]
 
     def take_lbas(self, count: int) -> array[int]:
+        """At most a chunk, as for `take_opcodes`."""
         lbas = self._lbas
         if len(lbas) < count:
             lbas += next(self._chunks)
@@ -45,10 +44,12 @@ class Plan:
         return taken
 
     def take_opcodes(self, count: int) -> bytearray:
+        if self.opcode is not None:
+            return bytearray([self.opcode]) * count
         opcodes = self._opcodes
         if len(opcodes) < count:
             kinds = (_WRITE, _READ)
-            opcodes.extend(self._random.choices(kinds, cum_weights=self._weights, k=_CHUNK))
+            opcodes.extend(self._random.choices(kinds, cum_weights=self._weights, k=CHUNK))
         taken = opcodes[:count]
         del opcodes[:count]
         return taken
@@ -57,7 +58,7 @@ class Plan:
 def listed(lbas: Iterable[int]) -> Iterator[array[int]]:
     source = iter(lbas)
     while True:
-        yield array("Q", list(itertools.islice(source, _CHUNK)))
+        yield array("Q", list(itertools.islice(source, CHUNK)))
 
 
 def in_order(starts: range) -> Iterator[array[int]]:
@@ -71,12 +72,12 @@ def at_random(starts: range, seed: int) -> Iterator[array[int]]:
     chosen place in the lane's upper half.
     """
     generator, places = random.Random(seed), (starts.stop - starts.start) // starts.step
-    ones = int.from_bytes((1).to_bytes(16, "little") * _CHUNK, "little")
+    ones = int.from_bytes((1).to_bytes(16, "little") * CHUNK, "little")
     lower_halves, firsts = ones * ((1 << 64) - 1), ones * starts.start
     while True:
-        draws = generator.getrandbits(128 * _CHUNK) & lower_halves
+        draws = generator.getrandbits(128 * CHUNK) & lower_halves
         lanes = (draws * places >> 64 & lower_halves) * starts.step + firsts
-        chunk = array("Q", lanes.to_bytes(16 * _CHUNK, "little"))[::2]
+        chunk = array("Q", lanes.to_bytes(16 * CHUNK, "little"))[::2]
         if sys.byteorder == "big":
             chunk.byteswap()
         yield chunk

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import math
 from collections.abc import Mapping
 
+from rdmapy._base import statistics
 from rdmapy.errors import RdmaError
 from rdmapy.nvme.load.stamp import BadBlock
 
-_SIGNIFICANT_BITS = 7
+SIGNIFICANT_BITS = 7
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,6 +60,10 @@ class LoadResult:
     _written: Mapping[int, int] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
+    def _core(self) -> Mapping[int, int] | None:
+        return self._written
+
+    @property
     def submitted(self) -> int:
         """The commands that were sent."""
         return self.reads + self.writes
@@ -76,43 +79,19 @@ class LoadResult:
         return self.iops * self.size
 
 
-class Histogram:
-    """Of nanoseconds, in buckets that grow with the value, so its size is bounded."""
-
+class Histogram(statistics.Histogram):
     def __init__(self) -> None:
-        self._buckets: collections.defaultdict[int, int] = collections.defaultdict(int)
-        self._total = self._largest = 0
-        self._smallest = math.inf
-
-    def add(self, value: int, count: int) -> None:
-        shift = (value >> _SIGNIFICANT_BITS).bit_length()
-        self._buckets[value >> shift << shift] += count
-        self._total += value * count
-        if value < self._smallest:
-            self._smallest = value
-        if value > self._largest:
-            self._largest = value
+        super().__init__(SIGNIFICANT_BITS)
 
     def summary(self) -> Latency | None:
-        count = sum(self._buckets.values())
-        if not count:
+        if not self.count:
             return None
-        ordered = sorted(self._buckets.items())
-
-        def percentile(per_mille: int) -> float:
-            above = count - -(-count * per_mille // 1000)
-            for value, within in reversed(ordered):
-                if (above := above - within) < 0:
-                    middle = value + (1 << (value >> _SIGNIFICANT_BITS).bit_length() >> 1)
-                    return min(max(middle, self._smallest), self._largest) / 1e9
-            raise AssertionError("the buckets hold every sample")
-
         return Latency(
-            min=self._smallest / 1e9,
-            mean=self._total / count / 1e9,
-            p50=percentile(500),
-            p90=percentile(900),
-            p99=percentile(990),
-            p99_9=percentile(999),
-            max=self._largest / 1e9,
+            min=self.smallest / 1e9,
+            mean=self.total / self.count / 1e9,
+            p50=self.percentile(50) / 1e9,
+            p90=self.percentile(90) / 1e9,
+            p99=self.percentile(99) / 1e9,
+            p99_9=self.percentile(99.9) / 1e9,
+            max=self.largest / 1e9,
         )

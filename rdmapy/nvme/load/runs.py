@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import instance, integer
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.nvme.load.engine import Engine, Progress
 from rdmapy.nvme.load.plan import Plan, at_random, in_order, listed
@@ -14,13 +15,13 @@ from rdmapy.nvme.load.result import LoadResult
 from rdmapy.nvme.load.verifier import Verifier
 
 if TYPE_CHECKING:
-    from rdmapy.nvme.host.namespace import Namespace
+    from rdmapy.nvme.host.namespace_core import NamespaceCore
 
 _ENDLESS = 1 << 63
 
 
 def run_load(
-    namespace: Namespace,
+    namespace: NamespaceCore,
     *,
     size: int,
     depth: int | None,
@@ -37,10 +38,10 @@ def run_load(
     timeout: float | None,
 ) -> Exchange[LoadResult]:
     deadline_after(timeout)
-    core, block_size = namespace._queue(queue_id), namespace.block_size
+    core, block_size = namespace.queue(queue_id), namespace.block_size
     step = _blocks_in(namespace, size)
-    lba, _ = namespace._range(lba, 1)
-    _, blocks = namespace._range(lba, namespace.blocks - lba if blocks is None else blocks)
+    lba, _ = namespace.range(lba, 1)
+    _, blocks = namespace.range(lba, namespace.blocks - lba if blocks is None else blocks)
     if blocks < step:
         raise ValueError(f"a command of {size} bytes does not fit in {blocks} blocks")
     starts = range(lba, lba + blocks // step * step, step)
@@ -66,7 +67,7 @@ def run_load(
         core, plan, verifier, nsid=namespace.nsid, block_size=block_size, blocks=step, depth=depth
     )
     result = yield from engine.run(most, duration or math.inf, timeout, progress)
-    if not result._written or result.error is not None:
+    if not core_of(result) or result.error is not None:
         return result
     back = yield from read_back(namespace, result, queue_id, timeout)
     return dataclasses.replace(
@@ -78,13 +79,13 @@ def run_load(
 
 
 def read_back(
-    namespace: Namespace, load: LoadResult, queue_id: int, timeout: float | None
+    namespace: NamespaceCore, load: LoadResult, queue_id: int, timeout: float | None
 ) -> Exchange[LoadResult]:
     deadline_after(timeout)
-    if instance("load", load, LoadResult)._written is None:
+    if (stamped := core_of(instance("load", load, LoadResult))) is None:
         raise ValueError("that load did not stamp its blocks; run it with verify=True")
-    core, block_size = namespace._queue(queue_id), namespace.block_size
-    step, written = _blocks_in(namespace, load.size), dict(load._written or {})
+    core, block_size = namespace.queue(queue_id), namespace.block_size
+    step, written = _blocks_in(namespace, load.size), dict(stamped)
     verifier = Verifier(range(0, namespace.blocks, step), block_size, written=written)
     engine = Engine(
         core, Plan(listed(sorted(written))), verifier,
@@ -93,8 +94,8 @@ def read_back(
     return engine.run(len(written), math.inf, timeout, None)
 
 
-def _blocks_in(namespace: Namespace, size: int) -> int:
-    largest = namespace._most_blocks * namespace.block_size
+def _blocks_in(namespace: NamespaceCore, size: int) -> int:
+    largest = namespace.most_blocks * namespace.block_size
     size = integer("size", size, namespace.block_size, largest, limit="what one command moves")
     blocks, rest = divmod(size, namespace.block_size)
     if rest:

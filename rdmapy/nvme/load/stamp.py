@@ -1,15 +1,8 @@
 """Blocks that say where and when they were written, so that a read can be judged.
 
-Version 1 of the stored format, little-endian:
-
-    0:4    CRC-32 of the rest of the block
-    4:6    b"RDMAPY"
-    10:2   version, 1
-    12:4   block size
-    16:8   LBA
-    24:8   generation
-    32:    payload: the SHAKE-128 stream of b"rdmapy block stamp 1", from byte
-           (LBA * 4099 + generation * 257) mod 65521
+Version 1 of the stored format is a `_Header` and a payload. The checksum is the CRC-32 of the rest
+of the block. The payload is the SHAKE-128 stream of b"rdmapy block stamp 1", from byte
+(LBA * 4099 + generation * 257) mod 65521.
 
 A window on one fixed stream costs only a copy to make, does not compress, and differs all along
 the block between neighbouring LBAs and generations, so a torn write fails the checksum.
@@ -23,11 +16,12 @@ import functools
 import hashlib
 import itertools
 import operator
-import struct
 import zlib
 from collections.abc import Iterable, Sequence, Sized
 from typing import TYPE_CHECKING
 
+from rdmapy._base.records import Record, octets, place_of, uint
+from rdmapy._native.objects import Stamper
 from rdmapy.errors import FormatError
 
 if TYPE_CHECKING:
@@ -35,13 +29,20 @@ if TYPE_CHECKING:
 
 _MAGIC = b"RDMAPY"
 _VERSION = 1
-_HEADER = struct.Struct("<I6sHIQQ")
-_CHECKSUM = struct.Struct("<I")
 _WINDOWS = 65521  # A prime, so that neither stride below comes round early.
 _LBA_STRIDE = 4099
 _GENERATION_STRIDE = 257
 _MIN_BLOCK_SIZE = 64
 _SAMPLE_SIZE = 16
+
+
+class _Header(Record, size=32, byte_order="little"):
+    checksum: int = uint(0, 4)
+    magic: bytes = octets(4, 6)
+    version: int = uint(10, 2)
+    block_size: int = uint(12, 4)
+    lba: int = uint(16, 8)
+    generation: int = uint(24, 8)
 
 
 class BlockFault(enum.Enum):
@@ -84,19 +85,11 @@ class BadBlock:
 def stamp_blocks(buffer: WriteableBuffer, *, lba: int, generation: int, block_size: int) -> None:
     """Fill `buffer` with the stamped blocks that start at `lba`."""
     with memoryview(buffer).cast("B") as view:
-        count = _count_blocks(view, lba, block_size)
+        _count_blocks(view, lba, block_size)
         lba, generation = operator.index(lba), operator.index(generation)  # NumPy's would overflow.
         if not 0 <= generation < 1 << 64:
             raise ValueError(f"generation {generation} does not fit in 64 bits")
-        stream = memoryview(_stream(block_size))
-        payload_size = block_size - _HEADER.size
-        for index in range(count):
-            start, here = index * block_size, lba + index
-            end = start + block_size
-            window = (here * _LBA_STRIDE + generation * _GENERATION_STRIDE) % _WINDOWS
-            view[start + _HEADER.size : end] = stream[window : window + payload_size]
-            _HEADER.pack_into(view, start, 0, _MAGIC, _VERSION, block_size, here, generation)
-            _CHECKSUM.pack_into(view, start, zlib.crc32(view[start + _CHECKSUM.size : end]))
+        stamper(block_size).fill(view, lba, generation)
 
 
 def check_blocks(
@@ -124,8 +117,10 @@ def check_blocks(
         for index, expected in enumerate(generations):
             start, here = index * block_size, lba + index
             end = start + block_size
-            checksum, magic, version, _, found_lba, found = _HEADER.unpack_from(view, start)
-            if magic != _MAGIC or checksum != zlib.crc32(view[start + _CHECKSUM.size : end]):
+            header = _Header.unpack(view[start:end])
+            version, found_lba, found = header.version, header.lba, header.generation
+            checked = view[start + place_of(_Header, "magic")[0] : end]
+            if header.magic != _MAGIC or header.checksum != zlib.crc32(checked):
                 fault = _damage(view[start:end].tobytes())
                 bad.append(BadBlock(lba=here, fault=fault, expected_generation=expected))
                 continue
@@ -154,7 +149,7 @@ def check_blocks(
 
 def _damage(block: bytes) -> BlockFault:
     """Tell a stamp that was damaged, even in its header, from data that never was one."""
-    stamped = _MAGIC in block[: _HEADER.size] or block[-_SAMPLE_SIZE:] in _stream(len(block))
+    stamped = _MAGIC in block[: _Header.SIZE] or block[-_SAMPLE_SIZE:] in _stream(len(block))
     return BlockFault.CORRUPT if stamped else BlockFault.NEVER_WRITTEN
 
 
@@ -172,3 +167,19 @@ def _count_blocks(view: memoryview, lba: int, block_size: int) -> int:
 @functools.lru_cache(maxsize=4)
 def _stream(block_size: int) -> bytes:
     return hashlib.shake_128(b"rdmapy block stamp 1").digest(_WINDOWS + block_size)
+
+
+@functools.lru_cache(maxsize=4)
+def stamper(block_size: int) -> Stamper:
+    """It makes and recognises blocks far faster than `check_blocks` judges them."""
+    return Stamper(
+        _Header(magic=_MAGIC, version=_VERSION, block_size=block_size).pack(),
+        place_of(_Header, "checksum"),
+        place_of(_Header, "lba"),
+        place_of(_Header, "generation"),
+        block_size,
+        _stream(block_size),
+        _WINDOWS,
+        _LBA_STRIDE,
+        _GENERATION_STRIDE,
+    )

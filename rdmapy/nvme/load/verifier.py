@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 
-from rdmapy.nvme.load.stamp import BadBlock, check_blocks, stamp_blocks
-from rdmapy.nvme.wire.opcodes import IOOpcode
+from rdmapy.nvme.load.stamp import BadBlock, check_blocks, stamper
 
 _MOST_BAD_BLOCKS = 1024
 
@@ -32,42 +31,47 @@ class Verifier:
     ) -> None:
         self._starts, self._block_size, self._expect_stamps = starts, block_size, expect_stamps
         self._size = starts.step * block_size
+        self._stamper = stamper(block_size)
         self._zeros = bytes(self._size)
         # From the clock, so that what an earlier load left is stale.
         self._generations = itertools.count(time.time_ns())
         self._busy: set[int] = set()
+        self._slots: list[memoryview] = []
         self._doing: dict[int, tuple[int, int | None]] = {}
         self.written = {} if written is None else written
         self.verified_blocks = 0
         self.bad_blocks: list[BadBlock] = []
 
-    def before(self, memory: memoryview, slot: int, lba: int, opcode: int) -> int:
+    def use(self, memory: memoryview) -> None:
+        self._slots = [memory[at : at + self._size] for at in range(0, len(memory), self._size)]
+
+    def before(self, slot: int, lba: int, writes: int) -> int:
         """Returns the LBA to use: commands that overlap have no defined outcome, so it may move."""
-        starts = self._starts
-        while lba in self._busy:
+        starts, busy = self._starts, self._busy
+        while lba in busy:
             lba = lba + starts.step if lba + starts.step < starts.stop else starts.start
-        self._busy.add(lba)
-        data, generation = memory[slot * self._size : (slot + 1) * self._size], None
-        if opcode == IOOpcode.WRITE:
+        busy.add(lba)
+        generation = None
+        if writes:
             generation = next(self._generations)
             self.written.pop(lba, None)
-            stamp_blocks(data, lba=lba, generation=generation, block_size=self._block_size)
+            self._stamper.fill(self._slots[slot], lba, generation)
         else:
-            data[:] = self._zeros  # or a read that brought nothing could pass
+            self._slots[slot][:] = self._zeros  # or a read that brought nothing could pass
         self._doing[slot] = lba, generation
         return lba
 
-    def after(self, memory: memoryview, slot: int, *, succeeded: bool) -> None:
+    def after(self, slot: int, succeeded: int) -> bool:
+        """Returns whether the load may go on."""
         lba, generation = self._doing.pop(slot)
         self._busy.remove(lba)
         if not succeeded:
-            return
+            return False
         if generation is not None:
             self.written[lba] = generation
-        elif self._expect_stamps or lba in self.written:
-            data = memory[slot * self._size : (slot + 1) * self._size]
-            bad = check_blocks(
-                data, lba=lba, generation=self.written.get(lba), block_size=self._block_size
-            )
+        elif (expected := self.written.get(lba)) is not None or self._expect_stamps:
             self.verified_blocks += self._starts.step
-            self.bad_blocks += bad[: _MOST_BAD_BLOCKS - len(self.bad_blocks)]
+            if not self._stamper.matches(data := self._slots[slot], lba, expected):
+                bad = check_blocks(data, lba=lba, generation=expected, block_size=self._block_size)
+                self.bad_blocks += bad[: _MOST_BAD_BLOCKS - len(self.bad_blocks)]
+        return not self.bad_blocks

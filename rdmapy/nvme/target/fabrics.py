@@ -97,7 +97,6 @@ def _connect(task: Task, view: memoryview) -> None:
         queue.execute = admin.execute
     queue.controller, queue.size = controller, command.sq_size + 1
     queue.flow_control = not command.attributes & DISABLE_SQ_FLOW_CONTROL
-    queue.fast_lane = controller if queue.id and queue.flow_control else None
     task.entry[ORIGIN] = queue.origin = origin._replace(controller_id=controller.id)
     task.complete(0, controller.id)
 

@@ -18,7 +18,7 @@ from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.pool import BufferPool
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.errors import RegistrationError
-from rdmapy.nvme.target import fabrics, fast_lane
+from rdmapy.nvme.target import fabrics
 from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import Origin
 from rdmapy.nvme.target.task import SENDS_PER_TASK, TASK_SIZE, Task
@@ -27,8 +27,6 @@ from rdmapy.nvme.wire.opcodes import AdminOpcode
 from rdmapy.nvme.wire.status import Status
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access, Opcode
-from rdmapy.verbs.posting import PLAIN_SEND
-from rdmapy.verbs.tracker import ALWAYS
 
 if TYPE_CHECKING:
     from rdmapy.nvme.target.controller import Controller
@@ -44,12 +42,11 @@ _unpack_command = struct.Struct("<BBHI16xQQQI").unpack_from
 
 
 class Receive:
-    __slots__ = ("buffer", "command", "length", "request", "view")
+    __slots__ = ("buffer", "command", "length", "view")
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer, self.view = buffer, buffer.view
         self.command = self.view[: Command.SIZE]
-        self.request = PLAIN_SEND + buffer._local
         self.length = 0
 
 
@@ -63,7 +60,6 @@ class Queue:
     Attributes:
         depth: the commands that it has room for. `size` is what the Connect then asked for.
         execute: carries out any command that is not a Fabrics command.
-        fast_lane: its controller, if that module may serve it.
         active: the commands that have no answer yet, by id.
         parked: those among them whose answer a plan keeps back.
         heard: when the last command came.
@@ -79,7 +75,6 @@ class Queue:
         self.controller: Controller | None = None
         self.execute: Callable[[Task], None] = fabrics.refuse_before_connect
         self.channel = contextlib.ExitStack()  # the server's watch on its completion channel
-        self.fast_lane: Controller | None = None
         self.flow_control = True
         self.consumed = 0
         self.heard = time.monotonic()
@@ -92,13 +87,12 @@ class Queue:
         self._borrowers = collections.deque()
         self._borrowed, self._budget = 0, _LONG_BYTES
         self._rules, self.record = server.rules, server.commands.append
-        self.post_receive = session.qp._recv.post
         self._set_up_buffers(Command.SIZE + limits.inline_size)
 
     def _set_up_buffers(self, receive_size: int) -> None:
         session, pd = self.session, self.session.pd
         # iWARP delivers the answer to a read as a write.
-        access = Access.REMOTE_WRITE if session.mailbox.id._is_iwarp else Access.NONE
+        access = Access.REMOTE_WRITE if session.is_iwarp else Access.NONE
         self._task_memory = pd.allocate(self.depth * TASK_SIZE, access)
         session.on_close(self._task_memory.close)
         self._cache = BufferCache(pd, max_idle_bytes=_LONG_BYTES, access=access)
@@ -114,7 +108,7 @@ class Queue:
         session, arrived, idle = self.session, self.arrived, self.idle
         tracker = session.tracker
         for _ in range(_ROUNDS_IN_A_TURN):
-            finished = tracker.poll()
+            finished = [*tracker]
             if session.ended is not None:
                 return False
             for work in finished:
@@ -134,9 +128,7 @@ class Queue:
             while len(idle) < len(arrived) and self._add_task():
                 pass
             while arrived and idle and session.ended is None:
-                lane = self.fast_lane
-                if lane is None or self._rules.commands or not fast_lane.serve(self, lane):
-                    self._begin(idle.pop(), arrived.popleft())
+                self._begin(idle.pop(), arrived.popleft())
             if not finished and not tracker.unclaimed and not tracker.arm():
                 return False
         return True
@@ -186,9 +178,7 @@ class Queue:
         """Make room for the command that the host may send as soon as it has this answer."""
         if self.active.get(task.command_id) is task:
             del self.active[task.command_id]
-        receive = task.receive
-        buffer = receive.buffer
-        self.post_receive(_RECEIVE, buffer, None, buffer._handle, receive.request, ALWAYS, receive)
+        self.session.qp.post_recv(task.receive.buffer, context=task.receive)
 
     def _release(self, plan: Plan) -> None:
         self.server.call_soon(functools.partial(self.open_gate, plan))

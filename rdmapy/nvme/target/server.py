@@ -15,7 +15,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from rdmapy._base.core import core_of
 from rdmapy._base.service import Timer
+from rdmapy._base.waiting import Waker
 from rdmapy.cm.listener import Listener
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.errors import RdmaError
@@ -31,22 +33,6 @@ _log = logging.getLogger("rdmapy.nvme.target")
 
 _NO_RESOURCES = CMReject(status=CMStatus.NO_RESOURCES).pack()
 _LONGEST_SLEEP = 3600
-
-
-class _Alarm:
-    """Its descriptor lives for as long as anyone could write to it."""
-
-    fd = -1
-
-    def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-
-    def wake(self) -> None:
-        os.eventfd_write(self.fd, 1)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
 
 
 class Server:
@@ -72,10 +58,10 @@ class Server:
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
-        self._alarm = _Alarm()
+        self._alarm = Waker()
         self._epoll = select.epoll()
         self._epoll.register(self._alarm.fd, select.EPOLLIN)
-        listener._backlog.sleepers.append(self._alarm)
+        core_of(listener).sleepers.append(self._alarm)
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         self._calls.append(callback)
@@ -179,7 +165,7 @@ class Server:
             _log.warning("a connection to the target failed: %s", error)
 
     def _take_requests(self) -> None:
-        while not self.stopping and (request := self._listener._next_request()):
+        while not self.stopping and (request := core_of(self._listener).next_request()):
             with request:
                 self._call(functools.partial(self._answer, request))
 
@@ -207,7 +193,7 @@ class Server:
     def _fault_of(self, request: ConnectRequest, asked: CMRequest) -> CMStatus | None:
         limits = self.catalog.limits
         depth = limits.max_queue_depth if asked.queue_id else ADMIN_QUEUE_DEPTH
-        _, reads_allowed = request._mailbox.id._asked
+        _, reads_allowed = core_of(request).id.asked
         faults = {
             CMStatus.INVALID_LENGTH: len(request.private_data) < CMRequest.SIZE,
             CMStatus.INVALID_RECORD_FORMAT: asked.record_format != 0,
@@ -226,9 +212,9 @@ class Server:
     def _accept(self, request: ConnectRequest, queue_id: int, depth: int) -> None:
         reply = CMReply(controller_rq_size=depth).pack()
         prepare = functools.partial(Queue, self, queue_id, depth)
-        queue = request._reply(reply, None, queue_sizes(depth), prepare, _NO_RESOURCES)
+        queue = core_of(request).reply(reply, None, queue_sizes(depth), prepare, _NO_RESOURCES)
         session = queue.session
-        descriptor = session.tracker._fd
+        descriptor = session.tracker.fd
         self.queues[descriptor] = queue
         # In use, so that the descriptor stays this queue's until it is out of the tables.
         queue.channel.enter_context(session.tracker.descriptor())

@@ -101,7 +101,7 @@ class Target(Resource):
             for server in servers:
                 server.stop()
 
-        self._handle = Handle("NVMe target", None, shut_down)
+        self._handle = Handle("NVMe target", shut_down)
         try:
             self.add_subsystem(subsystem, allowed_hosts=allowed_hosts)
             self.add_namespace(size=size, block_size=block_size, file=file)

@@ -18,10 +18,8 @@ from rdmapy.nvme.wire.sgl import IN_CAPSULE, KEYED, KEYED_INVALIDATE
 from rdmapy.nvme.wire.status import Status
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Opcode, SendFlags
-from rdmapy.verbs.posting import PLAIN_SEND
-from rdmapy.verbs.remote import _pack_native as pack_remote
-from rdmapy.verbs.requests import NO_REMOTE, SEND_WITH_INVALIDATE, pack_header
-from rdmapy.verbs.tracker import ALWAYS, IF_FAILED
+from rdmapy.verbs.requests import SEND_WITH_INVALIDATE
+from rdmapy.verbs.work_queue import ALWAYS, IF_FAILED
 
 if TYPE_CHECKING:
     from rdmapy.nvme.target.queue import Queue, Receive
@@ -32,9 +30,6 @@ SENDS_PER_TASK = 3  # its data, its completion, and that again
 
 _SEND, _WRITE, _READ = Opcode.SEND, Opcode.WRITE, Opcode.READ
 _UNSIGNALED = int(SendFlags.UNSIGNALED)
-_SILENT_WRITE = pack_header(_WRITE, _UNSIGNALED, 1, 0, 0, 0, 0)
-_SILENT_SEND = pack_header(_SEND, _UNSIGNALED, 1, 0, 0, 0, 0) + NO_REMOTE
-_TRANSFERS = {opcode: pack_header(opcode, 0, 1, 0, 0, 0, 0) for opcode in (_WRITE, _READ)}
 pack_completion = struct.Struct("<QHHHH").pack_into
 
 Step = Callable[[memoryview], None]
@@ -60,9 +55,9 @@ class Task:
     """
 
     __slots__ = (
-        "_hold", "_long", "_memory", "_post", "_reply_request", "_then", "address", "block_size",
+        "_long", "_memory", "_post", "_then", "address", "block_size",
         "command_id", "control", "entry", "lba", "nsid", "opcode", "outcome", "part", "part_view",
-        "plan", "queue", "receive", "reply", "reply_view", "sgl", "silent_reply",
+        "plan", "queue", "receive", "reply", "reply_view", "sgl",
     )  # fmt: skip
 
     address: int
@@ -81,15 +76,13 @@ class Task:
         self.queue = queue
         self.plan: Plan | None = None
         self.block_size = 0
-        self._post = queue.session.qp._send.post
-        self._memory, self._hold = memory, memory._handle
+        self._post = queue.session.queues.send.post
+        self._memory = memory
         self.part = memory[:STAGING_SIZE]
         self.part_view = self.part.view
         self._long: Buffer | None = None
         self.reply = memory[STAGING_SIZE : STAGING_SIZE + Completion.SIZE]
         self.reply_view = self.reply.view
-        self._reply_request = PLAIN_SEND + self.reply._local
-        self.silent_reply = _SILENT_SEND + self.reply._local
 
     @property
     def command(self) -> Command:
@@ -134,9 +127,8 @@ class Task:
         # The completion follows on the same queue, so it cannot overtake the data.
         part = self.short_staging(length)
         fill(self.part_view)
-        remote = pack_remote(self.address, length, self.sgl >> 24 & 0xFFFFFFFF)
-        request = _SILENT_WRITE + remote + part._local
-        self._post(_WRITE, part, None, self._hold, request, IF_FAILED, self)
+        remote = self.address, length, self.sgl >> 24 & 0xFFFFFFFF
+        self._post(_WRITE, part, remote, (_WRITE, _UNSIGNALED, 0), None, IF_FAILED, self)
         self.answer(0, 0)
 
     def give_bytes(self, data: bytes, length: int) -> None:
@@ -198,9 +190,8 @@ class Task:
 
     def _transfer(self, opcode: Opcode, buffer: Buffer, then: Callable[[], None]) -> None:
         self._then = then
-        remote = pack_remote(self.address, buffer._length, self.sgl >> 24 & 0xFFFFFFFF)
-        request = _TRANSFERS[opcode] + remote + buffer._local
-        self._post(opcode, buffer, None, buffer._handle, request, ALWAYS, self)
+        remote = self.address, len(buffer), self.sgl >> 24 & 0xFFFFFFFF
+        self._post(opcode, buffer, remote, None, None, ALWAYS, self)
 
     def on_transferred(self) -> None:
         self.attempt(self._then)
@@ -230,7 +221,7 @@ class Task:
         if sgl >> 56 == KEYED_INVALIDATE and sgl & 0xFFFFFF:
             self._send_invalidating()
         else:
-            self._post(_SEND, self.reply, None, self._hold, self._reply_request, ALWAYS, (self,))
+            self._post(_SEND, self.reply, None, None, None, ALWAYS, (self,))
         if status and queue.controller is not None:
             queue.controller.log_error(self, status)
 
@@ -251,7 +242,7 @@ class Task:
             reply.view[:] = data
         # These invalidate no key, which a target need not: a second time would be fatal.
         for report in (IF_FAILED, ALWAYS) if plan.twice else (ALWAYS,):
-            self._post(_SEND, reply, None, self._hold, PLAIN_SEND + reply._local, report, (self,))
+            self._post(_SEND, reply, None, None, None, report, (self,))
 
     def _prepare_answer(self, status: int, result: int) -> None:
         queue = self.queue
@@ -261,6 +252,5 @@ class Task:
         queue.retire(self)
 
     def _send_invalidating(self) -> None:
-        header = pack_header(SEND_WITH_INVALIDATE, 0, 1, self.sgl >> 24 & 0xFFFFFFFF, 0, 0, 0)
-        request = header + NO_REMOTE + self.reply._local
-        self._post(_SEND, self.reply, None, self._hold, request, ALWAYS, (self,))
+        options = SEND_WITH_INVALIDATE, 0, self.sgl >> 24 & 0xFFFFFFFF
+        self._post(_SEND, self.reply, None, options, None, ALWAYS, (self,))

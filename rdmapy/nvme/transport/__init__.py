@@ -1,1 +1,7 @@
-"""The only NVMe code that knows RDMA."""
+"""The only NVMe code that knows RDMA. The rest gets the few types that it names from here."""
+
+from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.domain import ProtectionDomain
+from rdmapy.verbs.handle import Handle, Resource, insist, quiet
+
+__all__ = ["Buffer", "Handle", "ProtectionDomain", "Resource", "insist", "quiet"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterable
 
+from rdmapy._base.records import Record, struct_of, uint
 from rdmapy.errors import FormatError
 from rdmapy.nvme.wire.command import Command, checked
 from rdmapy.nvme.wire.opcodes import IOOpcode
@@ -20,7 +20,22 @@ DEALLOCATE_ZEROED = 1 << 25
 _DEALLOCATE = 1 << 2
 _DWORD = 0xFFFF_FFFF
 _LAST_LBA = (1 << 64) - 1
-_RANGE = struct.Struct("<4xIQ")
+
+
+class BlockFields(Record, size=Command.SIZE, byte_order="little"):
+    """What dwords 10 to 12 hold in a command that names blocks."""
+
+    lba: int = uint(40, 8)
+    more_blocks: int = uint(48, 2)
+    control: int = uint(50, 2)
+
+
+class _Range(Record, size=16, byte_order="little"):
+    blocks: int = uint(4, 4)
+    lba: int = uint(8, 8)
+
+
+_RANGE = struct_of(_Range, "blocks", "lba")
 
 
 def read(nsid: int, lba: int, blocks: int, *, force_unit_access: bool = False) -> Command:

@@ -1,0 +1,374 @@
+"""What module.c gives to Python. Unless its description says otherwise, each call is atomic."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, overload
+
+from typing_extensions import Buffer as BytesLike
+from typing_extensions import Self
+
+from rdmapy.verbs.buffer import Buffer, Region
+from rdmapy.verbs.enums import Opcode
+from rdmapy.verbs.handle import Handle
+from rdmapy.verbs.remote import RemoteBuffer
+from rdmapy.verbs.work import Work
+
+_T = TypeVar("_T")
+_Place: TypeAlias = tuple[int, int, int]
+_Remote: TypeAlias = RemoteBuffer | tuple[int, int, int] | None
+# The opcode in full, the flags, the immediate data or key, and up to three operands.
+_Options: TypeAlias = tuple[int, ...] | None
+
+# Whether `poll` reports a piece of work.
+CLAIMED: int
+IF_FAILED: int
+ALWAYS: int
+
+# How a send ring posts: with work to wait for, without, or only with the next post or `flush`.
+SIGNALED: int
+SILENT: int
+DEFERRED: int
+SIGNAL_EVERY: int
+
+# How a command is sent; see commands.c.
+INBOUND: int
+IN_PLACE: int
+IN_CAPSULE: int
+INVALIDATE: int
+KEEPS_ID: int
+KEEPS_SGL: int
+RESERVED: int
+
+# The order in which a parent closes its children.
+RANK_WINDOW: int
+RANK_QUEUE_PAIR: int
+RANK_SHARED_QUEUE: int
+RANK_MEMORY: int
+RANK_COMPLETION_QUEUE: int
+RANK_DOMAIN: int
+
+def introduce(**objects: object) -> None:
+    """Tell C the Python classes and constants that it makes its results of."""
+
+@overload
+def insist(step: Callable[[], object], /) -> None:
+    """Call `step`, and once more if it raises. The first exception is raised afterwards."""
+
+@overload
+def insist(step: Callable[[_T], object], argument: _T, /) -> None: ...
+def memory_address(memory: memoryview, /) -> int: ...
+
+class HoldBase:
+    name: str
+    pointer: Any
+    destroy: Callable[[], object] | None
+    parents: tuple[Handle, ...]
+    children: dict[Handle, None]
+    signal: Any
+    rank: int
+    users: int
+    closed: bool
+    inherited: bool
+    quiet: bool
+    stuck: bool
+
+    def __enter__(self) -> Any: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def attach(self, parents: tuple[Handle, ...], /) -> None:
+        """Become their child. If one is closed, close and raise."""
+
+    def try_create(self, constructor: Any, arguments: tuple[Any, ...], destructor: Any, /) -> Any:
+        """Call a C function, and unless it returns NULL, own the result."""
+
+    def free(self) -> bool:
+        """From `destroy`: call the destructor now, if it is still to come. False if it failed."""
+
+    def close(self) -> None: ...
+    def settle(self) -> None:
+        """Destroy the object if it is closed and nothing needs it any more."""
+
+class BufferBase:
+    _address: int
+    _length: int
+    _lkey: int
+    _rkey: int
+    _domain: int
+    _is_slice: bool
+    _owner: object
+
+    def close(self) -> None: ...
+    def release(self) -> None: ...
+
+class Entry:
+    """Registered memory on a shelf. It is idle while nobody has a lease on it."""
+
+    region: Region
+    extent: object
+
+    def lend(self, length: int, lender: object, /) -> Buffer | None:
+        """A lease from its start. None if it has been evicted, or its region is closed."""
+
+    def index(self, owner: object, access: int, readonly: bool, extent: object, /) -> None:
+        """Let `find` find it, and retire the entries of `owner` that lie inside it."""
+
+    def retire(self) -> None:
+        """Lend it no more, and close its region as soon as it is idle."""
+
+class ShelfBase:
+    entries: dict[Entry, None]
+    index: dict[int, list[Entry]]  # by the id of their owner
+    lease_name: str
+    array_type: type | None
+    hits: int
+    evictions: int
+    idle: int
+    busy: int
+    idle_bytes: int
+    busy_bytes: int
+    max_idle_bytes: int
+    max_bytes: int
+    max_entries: int
+    smallest: int  # the smallest size class
+
+    def add(self, memory: Buffer, length: int, lender: object, /) -> Buffer | None:
+        """Make an entry of `memory`. Returns a lease on `length` bytes of it, unless that is 0."""
+
+    def take(self, length: int, lender: object, /) -> Buffer | None:
+        """A lease on the entry of that size class that was last to become idle."""
+
+    def find(self, memory: object, access: int, lender: object, /) -> Buffer | None:
+        """A lease on `memory`, if an entry of its owner covers it with that access."""
+
+    def owner_of(self, memory: object, /) -> object:
+        """The object behind any memoryviews and arrays of `array_type`."""
+
+    def round_up(self, size: int, /) -> int:
+        """The largest size of the same class."""
+
+    def evict_oldest(self) -> int:
+        """Retire the entry that has been idle longest. Returns its size, or 0."""
+
+    def trim(self) -> None:
+        """Evict until the limits hold, or nothing is idle."""
+
+class TrackerBase:
+    handle: Handle
+    unclaimed: dict[Any, None]
+
+    def collect(self) -> None:
+        """Finish the work that the device has completed, keeping it for `poll`."""
+
+    def __iter__(self) -> Iterator[Work]:
+        """Collect, and hand over what is unclaimed."""
+
+    def _address(self) -> int: ...
+
+class Details(NamedTuple):
+    """The first three are those of the request to name: in a batch, the one that failed.
+
+    `place` is that request's. For a receive that worked it is 1 if a write consumed the receive.
+    """
+
+    opcode: Opcode
+    length: int
+    remote: _Remote
+    hold: Any
+    is_batch: bool
+    immediate: int | None
+    invalidated_rkey: int | None
+    vendor_error: int
+    place: int
+    qp_number: int
+    source_qp: int
+    flags: int
+    source_lid: int
+    service_level: int
+    path_bits: int
+
+class QueueBase:
+    def post(
+        self,
+        opcode: Opcode,
+        local: Any,
+        remote: _Remote,
+        options: _Options,
+        also_holds: Handle | None,
+        report: int,
+        context: object,
+        on_finish: Callable[[Work], object] | None = None,
+        into: list[Work] | None = None,
+        /,
+    ) -> Work:
+        """Post, or call `refuse`. The work is in `into` if, and only if, the device has it."""
+
+    def linger(self, work: Work, deadline: float, /) -> bool:
+        """Wait briefly, and keep finished work from `poll`. Returns whether it has succeeded."""
+
+    def unclaim(self, work: Work, /) -> None:
+        """Let `poll` report work after all, since its waiter could not."""
+
+    def is_silent(self, work: Work, /) -> bool:
+        """Whether neither `work` nor anything posted after it will produce a completion."""
+
+    def call_when_finished(self, work: Work, function: Callable[[Work], object], /) -> bool: ...
+    def details(self, work: Work, /) -> Details: ...
+    def _address(self) -> int: ...
+
+class WorkBase:
+    _waiters: int
+
+    def _prepare(self, queue: QueueBase, requests: tuple[Any, ...], buffers: int, /) -> None: ...
+    def _post_batch(self) -> Self: ...
+
+class SendRingBase:
+    longest: int
+
+    def post(
+        self,
+        opcode: Opcode,
+        data: BytesLike,
+        remote: _Remote,
+        how: int,
+        options: _Options = None,
+        also_holds: Handle | None = None,
+        context: object = None,
+        queue: QueueBase | None = None,
+        /,
+    ) -> Any:
+        """Copy `data`, and send or write it. Returns the work if SIGNALED, and otherwise True.
+
+        None means that `data` is longer than `longest`, or that a completion has to make room.
+        """
+
+    def flush(self) -> None:
+        """Post what was DEFERRED, as one chain."""
+
+    def _set_up(self, queue: QueueBase | None, memory: Buffer, /) -> None: ...
+
+class ReceiveRingBase:
+    oldest: Work | None  # of the receives that have been collected and not taken
+    taken: int
+
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> bytes:
+        """Take a message that has been collected. It stops at a receive that failed."""
+
+    def linger(self, deadline: float, /) -> bool:
+        """Wait briefly. Returns whether there is a message to take."""
+
+    def skip(self, taken: int, /) -> None:
+        """Be done with `oldest`, unless `taken` has moved on since it was read."""
+
+    def refill(self) -> None:
+        """Post the receives that failed, or whose post was refused."""
+
+    def _add(self, queue: QueueBase, buffer: Buffer, /) -> None: ...
+
+_Q = TypeVar("_Q", covariant=True)
+
+class Sent(Generic[_Q]):
+    """A command that went out. The times are nanoseconds of the monotonic clock."""
+
+    command: bytes
+    answer: bytes  # empty if there is none
+    data: bytes
+    how: int
+    done: bool
+    succeeded: bool
+    started: int
+    ended: int
+
+    @property
+    def queue(self) -> _Q: ...
+    def linger(self, deadline: float, /) -> bool:
+        """Wait briefly. Returns whether it has succeeded."""
+
+class TableBase:
+    depth: int
+    outstanding: int
+    history: list[Sent[Self]]
+    lends_lasting_keys: bool  # some command has a buffer of the caller's, under that buffer's key
+
+    def send(
+        self,
+        command: bytes,
+        how: int,
+        length: int,
+        data: object,
+        lba: int = 0,
+        blocks: int = 0,
+        into: list[Sent[Self]] | None = None,
+        exposed: Buffer | None = None,
+        owned: list[Buffer] | None = None,
+        /,
+    ) -> Sent[Self] | None:
+        """Send `command`, with its id, its SGL and any `blocks` from `lba` filled in.
+
+        None means that there is no room, no idle staging buffer, or no connection.
+
+        Args:
+            data: the bytes to copy, or with IN_PLACE the caller's `Buffer`, or None.
+            into: gets the command if, and only if, it went out.
+            exposed: what the target reaches, if not a staging buffer from the shelf.
+            owned: closed, last first, when the command is done.
+        """
+
+    def reap(self) -> None:
+        """Finish the commands that have been answered. Calls `wrong_length`, `_id` or `_key`."""
+
+    def fail_all(self) -> None: ...
+    def remember(self, sent: Sent[Self], /) -> None: ...
+    def _set_up(
+        self, sends: SendRingBase, receives: ReceiveRingBase, shelf: ShelfBase, layout: object, /
+    ) -> None: ...
+
+class Load:
+    """Slot n has the nth part of `memory`. Only one thread may use a load."""
+
+    reads: int
+    writes: int
+    completed: int
+    failed: int
+    lost: int
+    planned: int
+    in_flight: int
+    stopped: bool
+    failure: Sent[Any] | None
+    last_answer: int
+    latencies: dict[int, int]
+    total_latency: int
+    least_latency: int
+    most_latency: int
+
+    def __new__(
+        cls,
+        table: TableBase,
+        memory: Buffer,
+        depth: int,
+        read: bytes,
+        write: bytes,
+        write_kind: int,
+        significant_bits: int,
+        before: Callable[[int, int, int], int] | None,
+        after: Callable[[int, int], bool] | None,
+        /,
+    ) -> Self: ...
+    def plan(self, lbas: bytes, kinds: bytes, /) -> None: ...
+    def advance(self) -> None:
+        """Take the answers that have come, and send as much of the plan as there is room for."""
+
+class Stamper:
+    def __new__(
+        cls,
+        header: bytes,
+        checksum: _Place,
+        lba: _Place,
+        generation: _Place,
+        block_size: int,
+        stream: bytes,
+        windows: int,
+        lba_stride: int,
+        generation_stride: int,
+        /,
+    ) -> Self: ...
+    def fill(self, blocks: BytesLike, lba: int, generation: int, /) -> object: ...
+    def matches(self, blocks: BytesLike, lba: int, generation: int | None, /) -> bool: ...
