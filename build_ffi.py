@@ -18,6 +18,6 @@ ffi.set_source(
     depends=sorted(str(NATIVE / path.name) for path in (HERE / NATIVE).glob("*.[ch]")),
     libraries=["ibverbs", "rdmacm"],
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
-    extra_compile_args=["-O2", "-Wall"],
+    extra_compile_args=["-O2", "-Wall", "-fno-plt"],
     py_limited_api=True,
 )

@@ -52,9 +52,9 @@ class Waker:
 
 
 class _PerThread(threading.local):
-    def __getattr__(self, name: str) -> Waker:
-        self.sleeper = Waker()
-        return self.sleeper
+    @functools.cached_property
+    def sleeper(self) -> Waker:
+        return Waker()
 
 
 per_thread = _PerThread()
@@ -151,7 +151,7 @@ def blocking(exchange: Callable[_P, Exchange[_T]]) -> Callable[_P, _T]:
             for signal, deadline in steps:
                 # A new signal may have been notified since the exchange looked, which looks again.
                 if signal is watched and (seconds := deadline - time.monotonic()) > 0:
-                    signal.sleep(seen, min(seconds, _LONGEST_SLEEP))
+                    signal.sleep(seen, seconds if seconds < _LONGEST_SLEEP else _LONGEST_SLEEP)
                 watched, seen = signal, signal.notifications
         except BaseException:
             steps.close()

@@ -40,6 +40,7 @@ typedef struct Sent {
 	PyObject *owned;           /* buffers to close at the end */
 	struct rp_buffer memory;
 	uint64_t number;           /* in the history, from 1 */
+	double deadline;           /* of `send_blocks` */
 	uint32_t slot;             /* of its load */
 	int how;
 } Sent;
@@ -49,6 +50,8 @@ typedef struct Table {
 	SendRing *sends;
 	ReceiveRing *receives;
 	Shelf *shelf;
+	PyObject *guards;
+	Py_ssize_t longest_plain, in_capsule_size;
 	struct layout layout;
 	Sent **buckets; /* by id, oldest first: a script may give several commands one id */
 	uint32_t mask, last_id;
@@ -58,7 +61,7 @@ typedef struct Table {
 	struct trace history[HISTORY_LENGTH];
 } Table;
 
-static void finish_for_load(struct Load *load, Sent *sent);
+static void finish_for_load(struct Load *load, Sent *sent, bool succeeded);
 
 static inline uint32_t id_of(Table *table, Sent *sent)
 {
@@ -120,8 +123,9 @@ static inline int stage_command(Table *table, Sent *sent, size_t size)
 		while (*find(table, table->last_id));
 		put_field(sent->trace.command, &table->layout.id, table->last_id);
 	}
-	label(ring->spare, ring->queue, PyTuple_GetItem(opcodes, 0), NULL,
-	      size + (carries_data ? sent->memory.length : 0));
+	if (!ring->chain.count)
+		label(ring->spare, ring->queue, PyTuple_GetItem(opcodes, 0), NULL,
+		      size + (carries_data ? sent->memory.length : 0));
 	return stage(ring, ring->queue, &request, sent->trace.command, size,
 		     carries_data ? &sent->memory : NULL);
 }
@@ -154,25 +158,31 @@ static inline bool place_data(Table *table, Sent *sent, Buffer *exposed, Entry *
 	return true;
 }
 
-/* Everything of `send` that must not be interrupted. Returns whether the command went out. */
-static bool send_now(struct error *first, Table *table, Sent *sent, PyObject *const *arguments,
-		     Py_ssize_t count, const Py_buffer *source)
+/* The arguments of `send`, as objects.pyi describes them. */
+struct order {
+	PyObject *command, *data, *into, *owned;
+	Buffer *exposed;
+	size_t length;
+	uint64_t lba, blocks;
+	int how;
+};
+
+/* The part of sending that runs no Python code. Returns whether the command went out. */
+static inline bool send_now(struct error *first, Table *table, Sent *sent, const struct order *order,
+			    const Py_buffer *source)
 {
-	size_t size = Py_SIZE(arguments[0]), length = PyLong_AsSize_t(arguments[2]);
-	uint64_t blocks = count > 5 ? PyLong_AsLong(arguments[5]) : 0;
-	Buffer *exposed = given(arguments, count, 7);
-	PyObject *owned = given(arguments, count, 8), *data = arguments[3];
-	Buffer *caller = sent->how & IN_PLACE && data != Py_None ? (Buffer *)data : NULL;
+	size_t size = Py_SIZE(order->command), length = order->length;
+	Buffer *exposed = order->exposed, *caller = order->how & IN_PLACE ? (Buffer *)order->data : NULL;
 	Entry *staging = NULL;
 
+	sent->how = order->how;
 	if (!takes_more(table, sent->how) || !place_data(table, sent, exposed, &staging, length) ||
 	    (caller && caller->handle->closed) || (source && (size_t)source->len != length))
 		return false;
-	memcpy(sent->trace.command, PyBytes_AsString(arguments[0]), size);
-	if (blocks) {
-		put_field(sent->trace.command, &table->layout.first_block,
-			  PyLong_AsUnsignedLongLongMask(arguments[4]));
-		put_field(sent->trace.command, &table->layout.last_block, blocks - 1);
+	memcpy(sent->trace.command, PyBytes_AsString(order->command), size);
+	if (order->blocks) {
+		put_field(sent->trace.command, &table->layout.first_block, order->lba);
+		put_field(sent->trace.command, &table->layout.last_block, order->blocks - 1);
 	}
 	if ((length || sent->how & IN_CAPSULE) && !(sent->how & KEEPS_SGL))
 		describe_memory(table, sent);
@@ -198,44 +208,89 @@ static bool send_now(struct error *first, Table *table, Sent *sent, PyObject *co
 		(sent->exposed = ref(exposed))->handle->users++;
 	if (caller)
 		(sent->caller = ref(caller))->handle->users++;
-	sent->owned = owned ? ref(owned) : NULL;
+	sent->owned = order->owned ? ref(order->owned) : NULL;
 	sent->table = ref(table);
 	record(table, sent);
 	if (!(sent->how & RESERVED))
 		remember(table, sent);
-	if (given(arguments, count, 6) && PyList_Append(arguments[6], (PyObject *)sent))
+	if (order->into && PyList_Append(order->into, (PyObject *)sent))
 		note(first);
 	return true;
 }
 
-/* send(command, how, length, data, lba=0, blocks=0, into=None, exposed=None, owned=None) */
-static PyObject *table_send(Table *table, PyObject *const *arguments, Py_ssize_t count)
+static PyObject *send_command(Table *table, const struct order *order)
 {
+	bool went_out = false, copies = order->data && !(order->how & IN_PLACE);
 	struct error first = {0};
 	Py_buffer source;
-	bool went_out = false;
 
-	if (!takes(count, 4))
-		return NULL;
-	if (!PyBytes_CheckExact(arguments[0]) || Py_SIZE(arguments[0]) > COMMAND_SIZE)
+	if (!PyBytes_CheckExact(order->command) || Py_SIZE(order->command) > COMMAND_SIZE)
 		return PyErr_Format(PyExc_TypeError, "a command is at most %d bytes", COMMAND_SIZE);
-	int how = PyLong_AsLong(arguments[1]);
-	bool copies = !(how & IN_PLACE) && arguments[3] != Py_None;
-	if (copies && PyObject_GetBuffer(arguments[3], &source, PyBUF_SIMPLE))
+	if (copies && PyObject_GetBuffer(order->data, &source, PyBUF_SIMPLE))
 		return NULL;
 	Sent *sent = (Sent *)PyType_GenericAlloc(sent_type, 0);
-	if (!sent) {
+	if (!sent)
 		note(&first);
-	} else if (make_room(&first, table->sends, table->sends->queue, COMMAND_SIZE)) {
-		sent->how = how;
-		went_out = send_now(&first, table, sent, arguments, count, copies ? &source : NULL);
-	}
+	else if (make_room(&first, table->sends, table->sends->queue, COMMAND_SIZE))
+		went_out = send_now(&first, table, sent, order, copies ? &source : NULL);
 	if (copies)
 		PyBuffer_Release(&source);
 	if (went_out && !first.type)
 		return (PyObject *)sent;
 	Py_XDECREF((PyObject *)sent);
 	return none_unless(&first);
+}
+
+/* send(command, how, length, data, lba, blocks, into, exposed=None, owned=None) */
+static PyObject *table_send(Table *table, PyObject *const *arguments, Py_ssize_t count)
+{
+	if (!takes(count, 7))
+		return NULL;
+	struct order order = {
+		.command = arguments[0],
+		.how = PyLong_AsLong(arguments[1]),
+		.length = PyLong_AsSize_t(arguments[2]),
+		.data = given(arguments, count, 3),
+		.lba = PyLong_AsUnsignedLongLongMask(arguments[4]),
+		.blocks = PyLong_AsUnsignedLongLongMask(arguments[5]),
+		.into = arguments[6],
+		.exposed = given(arguments, count, 7),
+		.owned = given(arguments, count, 8),
+	};
+	return PyErr_Occurred() ? NULL : send_command(table, &order);
+}
+
+/* Negative for anything but an int that is not negative and has at most 63 bits. */
+static inline long long plain_number(PyObject *number)
+{
+	int overflow;
+
+	return PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : -1;
+}
+
+/* send_blocks(command, block_size, end, lba, blocks, data, timeout) */
+static PyObject *table_send_blocks(Table *table, PyObject *const *arguments, Py_ssize_t count)
+{
+	if (!takes(count, 7))
+		return NULL;
+	PyObject *data = given(arguments, count, 5), *timeout = given(arguments, count, 6);
+	long long size = plain_number(arguments[1]), end = plain_number(arguments[2]);
+	long long lba = plain_number(arguments[3]), blocks = plain_number(arguments[4]);
+	double seconds = !timeout                      ? INFINITY
+			 : PyFloat_CheckExact(timeout) ? PyFloat_AsDouble(timeout)
+						       : plain_number(timeout);
+
+	if (data && (PyBytes_CheckExact(data) || PyByteArray_CheckExact(data)) && size > 0)
+		blocks = Py_SIZE(data) % size ? 0 : Py_SIZE(data) / size;
+	if (size < 1 || blocks < 1 || blocks > table->longest_plain / size || lba < 0 ||
+	    lba > end - blocks || !(seconds >= 0) || Py_SIZE(table->guards))
+		return ref(Py_None);
+	struct order order = {arguments[0], data, .length = blocks * size, .lba = lba, .blocks = blocks};
+	order.how = !data ? INBOUND : blocks * size <= table->in_capsule_size ? IN_CAPSULE : 0;
+	PyObject *sent = send_command(table, &order);
+	if (sent && sent != Py_None)
+		((Sent *)sent)->deadline = ((Sent *)sent)->trace.started / 1e9 + seconds;
+	return sent;
 }
 
 /* Answers */
@@ -251,8 +306,6 @@ static void take_memory_back(struct error *first, Sent *sent)
 	Py_CLEAR(sent->exposed);
 	Py_CLEAR(sent->owned);
 	Py_CLEAR(sent->caller);
-	sent->trace.done = true;
-	notify(first, &sent->table->sends->queue->tracker->signal); /* a waiter may have looked meanwhile */
 }
 
 /* Takes the command at `link` out of the table. Its answer, if any, is in its trace. */
@@ -265,20 +318,24 @@ static inline void finish_command(struct error *first, Table *table, Sent **link
 	*link = sent->next;
 	table->outstanding--;
 	trace->ended = now;
-	trace->succeeded = trace->answered && !get_field(trace->answer, &table->layout.status);
+	bool succeeded = trace->answered && !get_field(trace->answer, &table->layout.status);
 	if (sent->load)
-		return finish_for_load(sent->load, sent);
-	if (trace->succeeded && (sent->how & (INBOUND | IN_PLACE)) == INBOUND &&
+		return finish_for_load(sent->load, sent, succeeded);
+	if (succeeded && (sent->how & (INBOUND | IN_PLACE)) == INBOUND &&
 	    !(sent->data = PyBytes_FromStringAndSize((char *)(uintptr_t)sent->memory.address,
 						     sent->memory.length))) {
-		trace->answered = trace->succeeded = false;
+		trace->answered = succeeded = false;
 		note(first);
 	}
-	if (sent->exposed)
+	bool had_loan = sent->exposed;
+	if (had_loan)
 		take_memory_back(first, sent);
 	trace->done = true;
+	trace->succeeded = succeeded;
 	if (sent->number && table->remembered - sent->number < HISTORY_LENGTH)
 		table->history[sent->number % HISTORY_LENGTH] = *trace;
+	if (had_loan) /* a waiter may have looked meanwhile */
+		notify(first, &table->sends->queue->tracker->signal);
 	if (staging) {
 		sent->staging = NULL;
 		if (end_lease(staging))
@@ -413,19 +470,20 @@ static PyObject *sent_linger(Sent *sent, PyObject *deadline)
 		linger(&first, sent->table->sends->queue->tracker, is_done, sent, deadline);
 	if (raise_first(&first))
 		return NULL;
-	return ref(sent->trace.done && sent->trace.succeeded ? Py_True : Py_False);
+	return ref(sent->trace.succeeded ? Py_True : Py_False);
 }
 
 /* The types */
 
-/* _set_up(sends, receives, shelf, layout) */
+/* _set_up(sends, receives, shelf, guards, layout) */
 static PyObject *table_set_up(Table *table, PyObject *arguments)
 {
 	struct layout *at = &table->layout;
-	PyObject *sends, *receives, *shelf;
+	PyObject *sends, *receives, *shelf, *guards;
 
-	if (!PyArg_ParseTuple(arguments, "O!O!O(O&O&O&O&O&O&O&O&O&O&iii)", send_ring_type, &sends,
-			      receive_ring_type, &receives, &shelf, parse_field, &at->id,
+	if (!PyArg_ParseTuple(arguments, "O!O!OO!(O&O&O&O&O&O&O&O&O&O&iii)", send_ring_type, &sends,
+			      receive_ring_type, &receives, &shelf, &PyList_Type, &guards,
+			      parse_field, &at->id,
 			      parse_field, &at->first_block, parse_field, &at->last_block,
 			      parse_field, &at->address, parse_field, &at->length, parse_field, &at->key,
 			      parse_field, &at->capsule_length, parse_field, &at->type,
@@ -438,11 +496,13 @@ static PyObject *table_set_up(Table *table, PyObject *arguments)
 	table->sends = ref(sends);
 	table->receives = ref(receives);
 	table->shelf = ref(shelf);
+	table->guards = ref(guards);
 	return ref(Py_None);
 }
 
 /* An outstanding command keeps its table alive, so the buckets are empty by now. */
-#define TABLE_REFERENCES(apply, table) apply(table->sends); apply(table->receives); apply(table->shelf)
+#define TABLE_REFERENCES(apply, table) \
+	apply(table->sends); apply(table->receives); apply(table->shelf); apply(table->guards)
 #define SENT_REFERENCES(apply, sent) apply(sent->table); apply(sent->data)
 
 TRAVERSE(table, Table, TABLE_REFERENCES)
@@ -470,6 +530,8 @@ static PyType_Spec table_spec = SPEC(Table, Py_TPFLAGS_HAVE_GC,
 	{Py_tp_dealloc, table_dealloc},
 	{Py_tp_members, (PyMemberDef[]){
 		MEMBER(Table, "depth", depth, T_INT, 0),
+		MEMBER(Table, "longest_plain", longest_plain, T_PYSSIZET, 0),
+		MEMBER(Table, "in_capsule_size", in_capsule_size, T_PYSSIZET, 0),
 		MEMBER(Table, "outstanding", outstanding, T_INT, READONLY),
 		{0}}},
 	{Py_tp_getset, (PyGetSetDef[]){
@@ -478,6 +540,7 @@ static PyType_Spec table_spec = SPEC(Table, Py_TPFLAGS_HAVE_GC,
 		{0}}},
 	{Py_tp_methods, (PyMethodDef[]){
 		METHOD("send", table_send, METH_FASTCALL),
+		METHOD("send_blocks", table_send_blocks, METH_FASTCALL),
 		METHOD("reap", table_reap, METH_NOARGS),
 		METHOD("fail_all", table_fail_all, METH_NOARGS),
 		METHOD("remember", table_remember, METH_VARARGS),
@@ -490,6 +553,7 @@ static PyType_Spec sent_spec = SPEC(Sent, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALL
 	{Py_tp_members, (PyMemberDef[]){
 		MEMBER(Sent, "queue", table, T_OBJECT_EX, READONLY),
 		MEMBER(Sent, "how", how, T_INT, READONLY),
+		MEMBER(Sent, "deadline", deadline, T_DOUBLE, READONLY),
 		MEMBER(Sent, "done", trace.done, T_BOOL, READONLY),
 		MEMBER(Sent, "succeeded", trace.succeeded, T_BOOL, READONLY),
 		MEMBER(Sent, "started", trace.started, T_LONGLONG, READONLY),
@@ -501,3 +565,32 @@ static PyType_Spec sent_spec = SPEC(Sent, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALL
 		GETTER("data", sent_data),
 		{0}}},
 	{Py_tp_methods, (PyMethodDef[]){METHOD("linger", sent_linger, METH_O), {0}}});
+
+/* The base class of Request, because an `__init__` would be a tenth of a command's cost. */
+typedef struct {
+	PyObject_HEAD
+	PyObject *sent;
+} Request;
+
+#define REQUEST_REFERENCES(apply, request) apply(request->sent)
+
+static PyObject *request_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+	PyObject *sent = PyTuple_GetItem(arguments, 0);
+
+	if (!sent || !Py_IS_TYPE(sent, sent_type))
+		return PyErr_Format(PyExc_TypeError, "a request comes from a queue or a namespace");
+	Request *request = (Request *)PyType_GenericAlloc(type, 0);
+	if (request)
+		request->sent = ref(sent);
+	return (PyObject *)request;
+}
+
+TRAVERSE(request, Request, REQUEST_REFERENCES)
+DEALLOC(request, Request, REQUEST_REFERENCES, )
+
+static PyType_Spec request_spec = SPEC(Request, Py_TPFLAGS_HAVE_GC,
+	{Py_tp_new, request_new},
+	{Py_tp_traverse, request_traverse},
+	{Py_tp_dealloc, request_dealloc},
+	{Py_tp_members, (PyMemberDef[]){MEMBER(Request, "_core", sent, T_OBJECT_EX, READONLY), {0}}});

@@ -4,11 +4,12 @@ typedef struct Load {
 	PyObject_HEAD
 	Table *table;
 	Buffer *memory;
-	PyObject *read, *write;   /* the commands to fill in */
+	char read[COMMAND_SIZE], write[COMMAND_SIZE]; /* the commands to fill in */
 	PyObject *before, *after; /* a verifier's */
 	PyObject *slots;          /* a tuple of commands, each with its own part of the memory */
 	PyObject *lbas, *kinds;   /* bytes: the plan, of which `planned` commands are left */
 	PyObject *latencies;      /* how often each was seen, cut to `significant_bits` */
+	const char *lbas_end, *kinds_end;
 	Sent *failure;
 	Sent *prepared; /* it is next, as soon as there is room */
 	Sent *free, *finished, **last_finished;
@@ -20,14 +21,15 @@ typedef struct Load {
 } Load;
 
 #define LOAD_REFERENCES(apply, load) \
-	apply(load->table); apply(load->memory); apply(load->read); apply(load->write); \
+	apply(load->table); apply(load->memory); \
 	apply(load->before); apply(load->after); apply(load->slots); apply(load->lbas); \
 	apply(load->kinds); apply(load->latencies); apply(load->failure)
 
 /* In any thread, so the load's own does the rest. An outstanding command keeps the load alive. */
-static void finish_for_load(Load *load, Sent *sent)
+static void finish_for_load(Load *load, Sent *sent, bool succeeded)
 {
 	sent->trace.done = true;
+	sent->trace.succeeded = succeeded;
 	sent->next = NULL;
 	sent->load = NULL;
 	*load->last_finished = sent;
@@ -97,12 +99,11 @@ static inline void account(struct error *first, Load *load)
 /* Fills in the first free command from the plan. */
 static inline void prepare_next(struct error *first, Load *load)
 {
-	Py_ssize_t place = Py_SIZE(load->kinds) - load->planned;
-	bool writes = PyBytes_AsString(load->kinds)[place] == load->write_kind;
+	bool writes = load->kinds_end[-load->planned] == load->write_kind;
 	Sent *sent = load->free;
 	uint64_t lba;
 
-	memcpy(&lba, PyBytes_AsString(load->lbas) + place * sizeof lba, sizeof lba);
+	memcpy(&lba, load->lbas_end - load->planned * sizeof lba, sizeof lba);
 	if (load->before) {
 		PyObject *chosen = PyObject_CallFunction(load->before, "IKi", sent->slot,
 							 (unsigned long long)lba, writes);
@@ -112,7 +113,7 @@ static inline void prepare_next(struct error *first, Load *load)
 		lba = PyLong_AsUnsignedLongLongMask(chosen);
 		Py_DECREF(chosen);
 	}
-	memcpy(sent->trace.command, PyBytes_AsString(writes ? load->write : load->read), COMMAND_SIZE);
+	memcpy(sent->trace.command, writes ? load->write : load->read, COMMAND_SIZE);
 	put_field(sent->trace.command, &load->table->layout.first_block, lba);
 	describe_memory(load->table, sent);
 	sent->how = writes ? 0 : INBOUND;
@@ -172,6 +173,8 @@ static PyObject *load_plan(Load *load, PyObject *arguments)
 	replace(&load->lbas, ref(lbas));
 	replace(&load->kinds, ref(kinds));
 	load->planned = Py_SIZE(kinds);
+	load->lbas_end = PyBytes_AsString(lbas) + Py_SIZE(lbas);
+	load->kinds_end = PyBytes_AsString(kinds) + Py_SIZE(kinds);
 	return ref(Py_None);
 }
 
@@ -191,8 +194,8 @@ static PyObject *load_new(PyTypeObject *type, PyObject *arguments, PyObject *key
 		return NULL;
 	load->table = ref(table);
 	load->memory = ref(memory);
-	load->read = ref(read);
-	load->write = ref(write);
+	memcpy(load->read, PyBytes_AsString(read), COMMAND_SIZE);
+	memcpy(load->write, PyBytes_AsString(write), COMMAND_SIZE);
 	load->before = before == Py_None ? NULL : ref(before);
 	load->after = after == Py_None ? NULL : ref(after);
 	load->write_kind = write_kind;

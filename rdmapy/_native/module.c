@@ -13,6 +13,7 @@
 #include "rings.c"
 #include "commands.c"
 #include "loads.c"
+#include "places.c"
 #include "stamps.c"
 
 static PyObject *introduce(PyObject *unused, PyObject *arguments, PyObject *keywords)
@@ -40,6 +41,7 @@ static PyObject *call_insisting(PyObject *unused, PyObject *const *arguments, Py
 static PyMethodDef functions[] = {
 	METHOD("introduce", introduce, METH_VARARGS | METH_KEYWORDS),
 	METHOD("insist", call_insisting, METH_FASTCALL),
+	METHOD("draw_places", draw_places, METH_VARARGS),
 	METHOD("memory_address", memory_address, METH_O),
 };
 
@@ -66,6 +68,7 @@ static const struct { const char *name; PyType_Spec *spec; PyTypeObject **type; 
 	{"ReceiveRingBase", &receive_ring_spec, &receive_ring_type},
 	{"TableBase", &table_spec, &table_type},
 	{"Sent", &sent_spec, &sent_type},
+	{"RequestBase", &request_spec},
 	{"Load", &load_spec},
 	{"Stamper", &stamper_spec},
 };
@@ -83,8 +86,7 @@ static bool export_all(PyObject *dictionary)
 {
 	PyStructSequence_Desc details = {"rdmapy._native.Details", NULL, details_fields,
 					 COUNT(details_fields) - 1};
-	bool whole = INTERN(obj) && INTERN(base) && INTERN(address) && INTERN(length) && INTERN(rkey) &&
-		     INTERN(sleeper) && INTERN(fd) &&
+	bool whole = INTERN(obj) && INTERN(base) && INTERN(_fields) && INTERN(sleeper) && INTERN(fd) &&
 		     export_one(dictionary, "Details", details_type = PyStructSequence_NewType(&details));
 
 	for (size_t i = 0; whole && i < COUNT(types); i++) {

@@ -37,7 +37,7 @@ static PyObject *statuses, *opcodes, *per_thread;
 static PyObject *success;
 
 static struct {
-	PyObject *obj, *base, *address, *length, *rkey, *sleeper, *fd;
+	PyObject *obj, *base, *_fields, *sleeper, *fd;
 } names;
 
 static inline void *ref(void *object)

@@ -56,6 +56,8 @@ def insist(step: Callable[[], object], /) -> None:
 @overload
 def insist(step: Callable[[_T], object], argument: _T, /) -> None: ...
 def memory_address(memory: memoryview, /) -> int: ...
+def draw_places(state: BytesLike, count: int, first: int, step: int, places: int, /) -> bytes:
+    """Advance `state`, and give `count` 64-bit LBAs. See places.c."""
 
 class HoldBase:
     name: str
@@ -276,15 +278,23 @@ class Sent(Generic[_Q]):
     succeeded: bool
     started: int
     ended: int
+    deadline: float
 
     @property
     def queue(self) -> _Q: ...
     def linger(self, deadline: float, /) -> bool:
         """Wait briefly. Returns whether it has succeeded."""
 
+class RequestBase:
+    _core: Any
+
+    def __new__(cls, sent: Sent[Any], /) -> Self: ...
+
 class TableBase:
     depth: int
     outstanding: int
+    longest_plain: int
+    in_capsule_size: int
     history: list[Sent[Self]]
     lends_lasting_keys: bool  # some command has a buffer of the caller's, under that buffer's key
 
@@ -294,9 +304,9 @@ class TableBase:
         how: int,
         length: int,
         data: object,
-        lba: int = 0,
-        blocks: int = 0,
-        into: list[Sent[Self]] | None = None,
+        lba: int,
+        blocks: int,
+        into: list[Sent[Self]],
         exposed: Buffer | None = None,
         owned: list[Buffer] | None = None,
         /,
@@ -312,13 +322,36 @@ class TableBase:
             owned: closed, last first, when the command is done.
         """
 
+    def send_blocks(
+        self,
+        command: bytes,
+        block_size: int,
+        end: int,
+        lba: int,
+        blocks: int,
+        data: object,
+        timeout: float | None,
+        /,
+    ) -> Sent[Self] | None:
+        """`send` for a read of `blocks`, or a write of bytes or a bytearray with `blocks` 0.
+
+        It also gives None unless all is plainly right: the types, the blocks below `end`, at most
+        `longest_plain` bytes, and no guard. The result's `deadline` is that of `timeout`.
+        """
+
     def reap(self) -> None:
         """Finish the commands that have been answered. Calls `wrong_length`, `_id` or `_key`."""
 
     def fail_all(self) -> None: ...
     def remember(self, sent: Sent[Self], /) -> None: ...
     def _set_up(
-        self, sends: SendRingBase, receives: ReceiveRingBase, shelf: ShelfBase, layout: object, /
+        self,
+        sends: SendRingBase,
+        receives: ReceiveRingBase,
+        shelf: ShelfBase,
+        guards: list[Any],
+        layout: object,
+        /,
     ) -> None: ...
 
 class Load:

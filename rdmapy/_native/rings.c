@@ -56,19 +56,26 @@ typedef struct {
 	struct ibv_sge entries[2 * LONGEST_CHAIN];
 } SendRing;
 
-/* Frees what has finished. Once this has returned true, staging and posting run no Python code. */
+/* Frees the oldest work, if that has finished. Unless somebody else has it, it can be the spare. */
+static inline bool free_oldest(SendRing *ring)
+{
+	if (!ring->in_flight.first || ring->in_flight.first->in_flight)
+		return false;
+	Work *work = pop(&ring->in_flight);
+	ring->tail = work->ring_end;
+	if (!ring->spare && Py_REFCNT((PyObject *)work) == 1 && work->context == Py_None &&
+	    work->hold == (PyObject *)ring->memory->handle)
+		ring->spare = work;
+	else
+		Py_DECREF((PyObject *)work);
+	return true;
+}
+
+/* Once this has returned true, staging and posting run no Python code. */
 static inline bool get_ready(struct error *first, SendRing *ring)
 {
-	while (ring->in_flight.first && !ring->in_flight.first->in_flight) {
-		Work *work = pop(&ring->in_flight);
-
-		ring->tail = work->ring_end;
-		if (!ring->spare && Py_REFCNT((PyObject *)work) == 1 && work->context == Py_None &&
-		    work->hold == (PyObject *)ring->memory->handle)
-			ring->spare = work;
-		else
-			Py_DECREF((PyObject *)work);
-	}
+	while (!ring->spare && free_oldest(ring))
+		;
 	while (!ring->spare) {
 		Work *work = (Work *)PyType_GenericAlloc(work_class, 0);
 
@@ -130,7 +137,7 @@ static inline int stage(SendRing *ring, Queue *queue, struct rp_request *request
 	return 0;
 }
 
-/* Names the request for messages. A chain goes by its last. */
+/* Names the request for messages. A chain goes by one of them. */
 static inline void label(Work *work, Queue *queue, PyObject *opcode, PyObject *remote, int64_t length)
 {
 	replace(&work->opcode, ref(opcode));
@@ -201,6 +208,8 @@ static inline bool make_room(struct error *first, SendRing *ring, Queue *queue, 
 		return false;
 	flush(first, ring);
 	collect(first, queue->tracker, NULL);
+	while (free_oldest(ring))
+		;
 	return get_ready(first, ring) && has_room(ring, queue, length) && !first->type;
 }
 

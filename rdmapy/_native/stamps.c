@@ -1,7 +1,7 @@
 /* Makes the blocks of nvme/load/stamp.py, which has their format, and recognises intact ones.
  *
- * A CRC is linear, and a payload is one of few windows on one stream. So with the remainder of each
- * window in a table, a block's CRC-32 takes a pass over its header alone.
+ * A CRC is linear, and a payload is one of few windows on one stream. So a block's CRC-32 comes
+ * from tables, with no pass over its bytes.
  */
 
 enum { LONGEST_HEADER = 64 };
@@ -13,8 +13,8 @@ typedef struct {
 	struct field checksum, lba, generation;
 	Py_ssize_t header_size, block_size;
 	uint32_t windows, lba_stride, generation_stride;
-	uint32_t past_payload; /* x to the power of the payload's bits */
-	uint32_t by_byte[256], *by_window;
+	/* What each part adds to the CRC: the fixed bytes, a byte of the two numbers, and a window. */
+	uint32_t fixed, by_lba[8][256], by_generation[8][256], *by_window;
 } Stamper;
 
 static inline uint32_t times_x(uint32_t polynomial)
@@ -31,23 +31,26 @@ static inline uint32_t multiply(uint32_t left, uint32_t right)
 	return product;
 }
 
-static inline uint32_t add_byte(const Stamper *stamper, uint32_t remainder, uint8_t byte)
+static inline uint32_t add_byte(uint32_t remainder, uint8_t byte)
 {
-	return remainder >> 8 ^ stamper->by_byte[(remainder ^ byte) & 0xFF];
+	remainder ^= byte;
+	for (int bit = 0; bit < 8; bit++)
+		remainder = times_x(remainder);
+	return remainder;
 }
 
 /* Fills in `stamper->header`, and returns the payload. */
 static inline const char *make_block(Stamper *stamper, uint64_t lba, uint64_t generation)
 {
-	uint32_t windows = stamper->windows, remainder = ~0u;
+	uint32_t windows = stamper->windows;
 	uint32_t window = (lba % windows * stamper->lba_stride +
 			   generation % windows * stamper->generation_stride) % windows;
 
 	put_field(stamper->header, &stamper->lba, lba);
 	put_field(stamper->header, &stamper->generation, generation);
-	for (Py_ssize_t i = stamper->checksum.size; i < stamper->header_size; i++)
-		remainder = add_byte(stamper, remainder, stamper->header[i]);
-	remainder = multiply(remainder, stamper->past_payload) ^ stamper->by_window[window];
+	uint32_t remainder = stamper->fixed ^ stamper->by_window[window];
+	for (int i = 0; i < 8; i++, lba >>= 8, generation >>= 8)
+		remainder ^= stamper->by_lba[i][lba & 0xFF] ^ stamper->by_generation[i][generation & 0xFF];
 	put_field(stamper->header, &stamper->checksum, ~remainder);
 	return PyBytes_AsString(stamper->stream) + window;
 }
@@ -93,27 +96,38 @@ static PyObject *stamper_matches(Stamper *stamper, PyObject *const *arguments, P
 	return go_through(stamper, arguments, count, false);
 }
 
+/* What each value of a byte adds to the CRC, if `after` bytes and then `beyond` follow it. */
+static void fill_table(uint32_t *table, Py_ssize_t after, uint32_t beyond)
+{
+	while (after--)
+		beyond = add_byte(beyond, 0);
+	for (int byte = 0; byte < 256; byte++)
+		table[byte] = multiply(add_byte(0, byte), beyond);
+}
+
 static void make_tables(Stamper *stamper)
 {
 	const uint8_t *stream = (const uint8_t *)PyBytes_AsString(stamper->stream);
-	Py_ssize_t payload = stamper->block_size - stamper->header_size;
-	uint32_t leaving[256], remainder = 0;
+	Py_ssize_t header = stamper->header_size, payload = stamper->block_size - header;
+	uint32_t leaving[256], remainder = 0, fixed = ~0u;
+	uint32_t past_payload = 1u << 31; /* x to the power of the payload's bits */
 
-	for (int byte = 0; byte < 256; byte++) {
-		stamper->by_byte[byte] = byte;
-		for (int bit = 0; bit < 8; bit++)
-			stamper->by_byte[byte] = times_x(stamper->by_byte[byte]);
-	}
-	stamper->past_payload = 1u << 31;
 	for (Py_ssize_t i = 0; i < payload; i++) {
-		stamper->past_payload = add_byte(stamper, stamper->past_payload, 0);
-		remainder = add_byte(stamper, remainder, stream[i]);
+		past_payload = add_byte(past_payload, 0);
+		remainder = add_byte(remainder, stream[i]);
 	}
-	for (int byte = 0; byte < 256; byte++)
-		leaving[byte] = multiply(stamper->by_byte[byte], stamper->past_payload);
+	for (Py_ssize_t i = stamper->checksum.size; i < header; i++)
+		fixed = add_byte(fixed, stamper->header[i]);
+	stamper->fixed = multiply(fixed, past_payload);
+	for (int i = 0; i < 8; i++) {
+		fill_table(stamper->by_lba[i], header - stamper->lba.offset - i - 1, past_payload);
+		fill_table(stamper->by_generation[i], header - stamper->generation.offset - i - 1,
+			   past_payload);
+	}
+	fill_table(leaving, 0, past_payload);
 	for (uint32_t window = 0; window < stamper->windows; window++) {
 		stamper->by_window[window] = remainder;
-		remainder = add_byte(stamper, remainder, stream[window + payload]) ^ leaving[stream[window]];
+		remainder = add_byte(remainder, stream[window + payload]) ^ leaving[stream[window]];
 	}
 }
 

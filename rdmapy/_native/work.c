@@ -27,16 +27,6 @@ static inline Buffer *as_buffer(PyObject *object)
 
 /* Requests */
 
-static inline uint64_t number_at(PyObject *remote, Py_ssize_t place, PyObject *name)
-{
-	if (PyTuple_CheckExact(remote))
-		return PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(remote, place));
-	PyObject *value = PyObject_GetAttr(remote, name);
-	uint64_t number = value ? PyLong_AsUnsignedLongLongMask(value) : 0;
-	Py_XDECREF(value);
-	return number;
-}
-
 /* All of a request but its buffers. `remote` is a RemoteBuffer, or a tuple of its fields. */
 static inline int parse_request(struct rp_request *request, PyObject *opcode, PyObject *remote,
 				PyObject *options)
@@ -45,9 +35,15 @@ static inline int parse_request(struct rp_request *request, PyObject *opcode, Py
 
 	*request = (struct rp_request){.opcode = PyLong_AsLong(opcode)};
 	if (remote) {
-		request->remote.address = number_at(remote, 0, names.address);
-		request->remote.length = number_at(remote, 1, names.length);
-		request->remote.rkey = number_at(remote, 2, names.rkey);
+		PyObject *fields = PyTuple_CheckExact(remote) ? ref(remote)
+							      : PyObject_GetAttr(remote, names._fields);
+
+		if (!fields)
+			return -1;
+		request->remote.address = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(fields, 0));
+		request->remote.length = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(fields, 1));
+		request->remote.rkey = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(fields, 2));
+		Py_DECREF(fields);
 	}
 	if (options)
 		PyArg_ParseTuple(options, "BBI|KKK", &request->opcode, &request->flags,

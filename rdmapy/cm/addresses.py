@@ -23,7 +23,7 @@ from rdmapy._base.text import format_address
 from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.cm.sockaddr import Address, from_native, interface_addresses, parse
 from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable
-from rdmapy.verbs.context import device_name
+from rdmapy.verbs.context import check_descriptors, device_name
 from rdmapy.verbs.device import list_devices
 from rdmapy.verbs.enums import PortState
 from rdmapy.verbs.handle import Handle
@@ -31,6 +31,7 @@ from rdmapy.verbs.port import query_attributes
 
 
 def create_event_channel(handle: Handle) -> Pointer:
+    check_descriptors()
     channel = handle.try_create(lib.rdma_create_event_channel, (), lib.rdma_destroy_event_channel)
     if not channel:
         code = error_number(-1)

@@ -96,7 +96,11 @@ class CMChannel(Resource):
     def __init__(self) -> None:
         self._core = EventReader()
         self._handle = self._core.handle
-        self._core.open()
+        try:
+            self._core.open()
+        except BaseException:
+            self.close()
+            raise
 
     def fileno(self) -> int:
         """A descriptor that is readable while an event waits, for `select` and the like."""

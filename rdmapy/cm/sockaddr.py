@@ -90,8 +90,10 @@ def parse(host: str, port: int) -> Address | None:
         return None
     if isinstance(ip, ipaddress.IPv6Address) and ip.ipv4_mapped:
         return Address(ip.ipv4_mapped, port)
+    if not zone:
+        return Address(ip, port)
     try:
-        index = int(zone or 0) if zone.isdecimal() or not zone else socket.if_nametoindex(zone)
+        index = int(zone) if zone.isdecimal() else socket.if_nametoindex(zone)
     except (OSError, ValueError):
         raise AddressError(
             f"{host!r} names the interface {zone!r}, which this host lacks", errno=errno.ENODEV

@@ -17,14 +17,15 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from rdmapy._base import service
-from rdmapy._base.host import explain_open_failure, explain_unknown_device
+from rdmapy._base.host import errno_error, explain_open_failure, explain_unknown_device
 from rdmapy._native import Pointer, check, error_number, ffi, lib
-from rdmapy.errors import ClosedError, RdmaUnavailable
+from rdmapy.errors import ClosedError, RdmaUnavailable, VerbsError
 from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent, EventInbox
 from rdmapy.verbs.handle import Handle
 
 _log = logging.getLogger("rdmapy.verbs")
+_DESCRIPTORS_FOR_LOADING = 4
 _MELLANOX = (0x02C9, 0x15B3)
 
 
@@ -154,8 +155,25 @@ def _read_events(reference: weakref.ref[Context]) -> None:
 _contexts: weakref.WeakValueDictionary[tuple[str, int], Context] = weakref.WeakValueDictionary()
 
 
+def check_descriptors() -> None:
+    """libibverbs loads its providers once, and leaves out for good those that it cannot open."""
+    if _contexts:
+        return
+    try:
+        with contextlib.ExitStack() as spare:
+            for _ in range(_DESCRIPTORS_FOR_LOADING):
+                spare.enter_context(open(os.devnull, "rb", buffering=0))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            advice = "Close some files, or raise `ulimit -n`."
+            raise errno_error(VerbsError, error.errno, "look for RDMA devices", advice) from None
+        if error.errno is None:  # from a signal handler
+            raise
+
+
 @contextlib.contextmanager
 def native_devices() -> Iterator[dict[str, Pointer]]:
+    check_descriptors()
     count = ffi.new("int *")
     devices = lib.ibv_get_device_list(count)
     if not devices:  # the kernel has no RDMA support loaded

@@ -27,6 +27,12 @@ class RemoteBuffer:
             for name, bits in (("address", 64), ("length", 64), ("rkey", 32)):
                 unsigned(name, getattr(self, name), bits)
             raise
+        # For C, to which one attribute costs far less than three.
+        object.__setattr__(self, "_fields", (self.address, self.length, self.rkey))
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
+        self.__post_init__()
 
     def __len__(self) -> int:
         return self.length

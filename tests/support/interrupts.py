@@ -1,6 +1,8 @@
 """Makes a signal arrive at a chosen point of a call. Python delivers it as it does a real one."""
 
 import _thread
+import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -13,6 +15,10 @@ SIGNAL = int(signal.SIGUSR1)
 
 class Alarm(Exception):
     """What a handler of SIGALRM might raise."""
+
+
+INTERRUPTED = object()
+_FINALIZERS = ("__del__", "_dropped", "remove", "_remove")  # the last two are weakref's
 
 
 class _Sender:
@@ -54,3 +60,106 @@ def interrupted(point, call, kind=Alarm):
         sys.setprofile(None)
         signal.signal(SIGNAL, before)
     return calls >= point, result
+
+
+class Sweep:
+    """Interrupts a call at each point in the library that it passes, one point an attempt.
+
+        for attempt in Sweep():
+            if attempt(call) is INTERRUPTED: ...
+
+    A point is the start or the end of a call, which between them lead to every place where Python
+    runs a handler. The loop ends after an attempt that has met no new point.
+
+    Args:
+        handler: runs in the signal handler, which then raises nothing.
+        kinds: what it raises otherwise, in turn. The library must not take them for its own.
+        only, skip: parts of the package, for a call whose other parts have sweeps of their own.
+    """
+
+    def __init__(self, *, handler=None, only="", skip=(), kinds=(KeyboardInterrupt, TimeoutError)):
+        self._only = f"{PACKAGE}/{only}"
+        self._skip = tuple(f"{PACKAGE}/{part}" for part in ([skip] if type(skip) is str else skip))
+        self._seen, self._found_new, self._found_any = set(), True, False
+        self._kinds = itertools.cycle(kinds)
+        self._handler = handler
+
+    def __iter__(self):
+        while self._found_new:
+            self._found_new = False
+            yield self._attempt
+        assert self._found_any, "the call never reached the library"
+
+    def _attempt(self, call):
+        sender, raised, seen, only, skip = _Sender(), [], self._seen, self._only, self._skip
+
+        def handler(_, frame):
+            if not in_the_library(frame) or _in_a_finalizer(frame):
+                return
+            if self._handler is not None:
+                self._handler()
+                return
+            raised.append(next(self._kinds)(f"at {frame.f_code.co_filename}:{frame.f_lineno}"))
+            raise raised[0]
+
+        def watch(frame, event, _):
+            caller = frame if event[1] == "_" else frame.f_back
+            point = (caller.f_code, caller.f_lasti, frame.f_code, event)
+            if point not in seen:
+                seen.add(point)
+                file = caller.f_code.co_filename
+                if not file.startswith(PACKAGE):
+                    file = frame.f_code.co_filename
+                if event != "c_return" and file.startswith(only) and not file.startswith(skip):
+                    self._found_new = self._found_any = True
+                    sys.setprofile(None)
+                    sender[SIGNAL]
+
+        before = signal.signal(SIGNAL, handler)
+        try:
+            sys.setprofile(watch)
+            result = call()
+        except BaseException as error:
+            if error not in raised:
+                raise
+            result = INTERRUPTED
+        finally:
+            sys.setprofile(None)
+            signal.signal(SIGNAL, before)
+        assert result is INTERRUPTED or not raised, f"the interrupt {raised[0]} was swallowed"
+        raised.clear()  # its traceback keeps objects alive
+        return result
+
+
+def _in_a_finalizer(frame):
+    """Python itself swallows what is raised there."""
+    while frame is not None and frame.f_code.co_name not in _FINALIZERS:
+        frame = frame.f_back
+    return frame is not None
+
+
+@contextlib.contextmanager
+def real_alarms():
+    """Gives a function that runs a call under a real timer, which fires later each time."""
+    delays = itertools.cycle(range(1, 60))
+
+    def handler(_, frame):
+        if in_the_library(frame) and not _in_a_finalizer(frame):
+            raise Alarm
+
+    def attempt(call):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 2e-5 * next(delays))
+            return call()
+        except Alarm:
+            return INTERRUPTED
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    timeout = signal.setitimer(signal.ITIMER_REAL, 0)  # pytest's
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        yield attempt
+    finally:
+        signal.signal(signal.SIGALRM, before)
+        signal.setitimer(signal.ITIMER_REAL, *timeout)

@@ -73,7 +73,6 @@ class Association:
         self.queues: list[Queue] = []
         self.io: list[QueueCore] = []
         self.in_capsule_size = 0
-        self.longest_plain = 0  # I/O of up to this many bytes needs no key of its own
         self.nvm_limits: NVMLimits | None = None
         self.event_requests: list[Sent] = []  # at most one, under `asking_for_events`
         self.asking_for_events = threading.RLock()
@@ -179,8 +178,6 @@ class Association:
         # With an offset, the capsule would need padding that no known target asks for.
         if settings.in_capsule and not info.icdoff:
             self.in_capsule_size = min(info.in_capsule_size, self.max_transfer)
-        if not settings.remote_invalidation:
-            self.longest_plain = min(LONGEST_COPY, self.max_transfer)
         wanted = admin.pack_queue_count(settings.io_queues)
         command = admin.set_features(Feature.NUMBER_OF_QUEUES, wanted)
         granted = admin.unpack_queue_count((yield from self.admin.ask(command, deadline)))
@@ -193,6 +190,9 @@ class Association:
         )
         for queue_id in range(1, min(settings.io_queues, granted) + 1):
             core, _ = yield from self._connect_queue(queue_id, depth, controller_id, pd, deadline)
+            core.in_capsule_size = self.in_capsule_size
+            if not settings.remote_invalidation:
+                core.longest_plain = min(LONGEST_COPY, self.max_transfer)
             self.io.append(core)
         if not self.admin.connected:
             raise self.admin.error()

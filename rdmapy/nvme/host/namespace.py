@@ -73,9 +73,9 @@ class Namespace:
     def _read(
         self, lba: int, blocks: int, queue_id: int | None, deadline: float
     ) -> Exchange[bytes]:
-        inside = self._core
-        capsules = inside.capsules(inside.read, *inside.range(lba, blocks), None)
-        return transfer(inside.queue(queue_id), capsules, deadline)
+        ns = self._core
+        capsules = ns.capsules(ns.read, *ns.range(lba, blocks), None)
+        return transfer(ns.queue(queue_id), capsules, deadline)
 
     @blocking_form_of(_read)
     def read(
@@ -87,10 +87,12 @@ class Namespace:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> bytes:
         """The contents of `blocks` blocks."""
-        deadline, core = deadline_after(timeout), self._core.queue(queue_id)
-        if (sent := self._core.try_read(core, lba, blocks)) is None:
-            return run(self._read(lba, blocks, core.queue_id, deadline))
-        return (sent if sent.linger(deadline) else run(core.wait(sent, deadline))).data
+        ns = self._core
+        core = ns.queue(queue_id)
+        sent = core.send_blocks(ns.read, ns.block_size, ns.blocks, lba, blocks, None, timeout)
+        if sent is None:
+            return run(self._read(lba, blocks, core.queue_id, deadline_after(timeout)))
+        return (sent if sent.linger(sent.deadline) else run(core.wait(sent, sent.deadline))).data
 
     @blocking
     def read_into(
@@ -126,11 +128,13 @@ class Namespace:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         """Write all of `data`. With `force_unit_access` it is on the media when this returns."""
-        deadline, core = deadline_after(timeout), self._core.queue(queue_id)
-        if (sent := self._core.try_write(core, lba, data, force_unit_access)) is None:
-            run(self._write(lba, data, force_unit_access, core.queue_id, deadline))
-        elif not sent.linger(deadline):
-            run(core.wait(sent, deadline))
+        ns = self._core
+        core, command = ns.queue(queue_id), ns.forced_write if force_unit_access else ns.write
+        sent = core.send_blocks(command, ns.block_size, ns.blocks, lba, 0, data, timeout)
+        if sent is None:
+            run(self._move(command, lba, data, core.queue_id, deadline_after(timeout)))
+        elif not sent.linger(sent.deadline):
+            run(core.wait(sent, sent.deadline))
 
     @blocking
     def compare(
@@ -211,10 +215,12 @@ class Namespace:
         Raises:
             QueueFull: the queue, or every queue, has its depth of commands outstanding.
         """
-        core = self._core.queue(queue_id)
-        if (sent := self._core.try_read(core, lba, blocks)) is not None:
-            return Request(sent)
-        return self._submit(core, self._core.read, *self._core.range(lba, blocks), None)
+        ns = self._core
+        core = ns.queue(queue_id)
+        sent = core.send_blocks(ns.read, ns.block_size, ns.blocks, lba, blocks, None, None)
+        if sent is None:
+            return self._submit(core, ns.read, *ns.range(lba, blocks), None)
+        return Request(sent)
 
     def submit_read_into(
         self, lba: int, buffer: BytesLike | Buffer, *, queue_id: int | None = None
@@ -232,11 +238,11 @@ class Namespace:
         queue_id: int | None = None,
     ) -> Request:
         """Start a write, as `submit_read` does a read. Leave `data` alone until it is done."""
-        core = self._core.queue(queue_id)
-        if (sent := self._core.try_write(core, lba, data, force_unit_access)) is not None:
+        ns = self._core
+        core, command = ns.queue(queue_id), ns.forced_write if force_unit_access else ns.write
+        if sent := core.send_blocks(command, ns.block_size, ns.blocks, lba, 0, data, None):
             return Request(sent)
-        command = self._core.forced_write if force_unit_access else self._core.write
-        with self._core.memory(command, lba, data) as extent:
+        with ns.memory(command, lba, data) as extent:
             return self._submit(core, command, *extent)
 
     @blocking

@@ -10,7 +10,7 @@ from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import ProtocolError
 from rdmapy.nvme.host.association import LONGEST_COPY, ControllerCore
-from rdmapy.nvme.host.queue_core import QueueCore, Sent, guards
+from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.transport import Buffer
 from rdmapy.nvme.transport.capsule import (
     IN_CAPSULE,
@@ -73,27 +73,6 @@ class NamespaceCore:
             if core.has_room:
                 return core
         return queues[next(self._turns) % len(queues)]
-
-    def try_read(self, core: QueueCore, lba: int, blocks: int) -> Sent | None:
-        """Send a read that is plainly right and has room. Anything else goes by `capsules`."""
-        if type(lba) is int is type(blocks) and 0 <= lba <= self.blocks - blocks and not guards:
-            length = blocks * self.block_size
-            if 0 < length <= self.controller.association.longest_plain:
-                return core.send(self.read, INBOUND, length, None, lba, blocks)
-        return None
-
-    def try_write(self, core: QueueCore, lba: int, data: object, forced: bool) -> Sent | None:
-        """Like `try_read`."""
-        if type(lba) is int and (type(data) is bytes or type(data) is bytearray) and not guards:
-            length, association = len(data), self.controller.association
-            blocks = length // self.block_size
-            if 0 < blocks * self.block_size == length <= association.longest_plain and (
-                0 <= lba <= self.blocks - blocks
-            ):
-                how = IN_CAPSULE if length <= association.in_capsule_size else 0
-                command = self.forced_write if forced else self.write
-                return core.send(command, how, length, data, lba, blocks)
-        return None
 
     def capsules(
         self, command: bytes, lba: int, blocks: int, memory: Memory | None

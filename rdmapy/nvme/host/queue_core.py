@@ -41,7 +41,7 @@ class QueueCore(CommandQueue):
     """
 
     def __init__(self, session: Session, queue_id: int, depth: int) -> None:
-        super().__init__(session, depth)
+        super().__init__(session, depth, guards)
         self.queue_id, self.name = queue_id, queue_name(queue_id)
         self.closer: int | None = None
         self.advice = ""

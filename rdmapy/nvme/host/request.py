@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rdmapy._base.waiting import Exchange, blocking_form_of, deadline_after, run
+from rdmapy.nvme.transport.command_queue import RequestBase
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.status import Status
@@ -15,13 +16,11 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 30
 
 
-class Request:
+class Request(RequestBase):
     """A command that was submitted. It holds its memory until it is done."""
 
-    __slots__ = ("_core",)
-
-    def __init__(self, sent: Sent) -> None:
-        self._core = sent
+    __slots__ = ()
+    _core: Sent
 
     @property
     def command(self) -> Command:
@@ -79,7 +78,7 @@ class Request:
             ProtocolError: the target broke the protocol, which ends the queue.
             TimedOut: there is no answer yet.
         """
-        if timeout is DEFAULT_TIMEOUT and self._core.done and self._core.succeeded:
+        if timeout is DEFAULT_TIMEOUT and self._core.succeeded:
             return self  # there is no timeout to check, and no need to read the clock
         deadline = deadline_after(timeout)
         return self if self._core.linger(deadline) else run(self._wait(deadline, check))

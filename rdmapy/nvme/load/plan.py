@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
-import sys
 from array import array
 from collections.abc import Iterable, Iterator
 
+from rdmapy._native.objects import draw_places
 from rdmapy.nvme.wire.opcodes import IOOpcode
 
 CHUNK = 512
@@ -28,8 +29,12 @@ class Plan:
         self._lbas = array("Q")
         self._opcodes = bytearray()
         self._weights = (write_fraction, 1.0)
-        self._random = random.Random(f"opcodes {seed}")
+        self._seed = seed
         self.opcode = {0.0: _READ, 1.0: _WRITE}.get(write_fraction)
+
+    @functools.cached_property
+    def _random(self) -> random.Random:
+        return random.Random(f"opcodes {self._seed}")
 
     def next_lba(self) -> int:
         return self.take_lbas(1)[0]
@@ -66,18 +71,8 @@ def in_order(starts: range) -> Iterator[array[int]]:
 
 
 def at_random(starts: range, seed: int) -> Iterator[array[int]]:
-    """A chunk is worked out as one long integer, which costs a fraction of a loop over it.
-
-    Each LBA has a lane of 128 bits. 64 random bits times the number of places leave an evenly
-    chosen place in the lane's upper half.
-    """
-    generator, places = random.Random(seed), (starts.stop - starts.start) // starts.step
-    ones = int.from_bytes((1).to_bytes(16, "little") * CHUNK, "little")
-    lower_halves, firsts = ones * ((1 << 64) - 1), ones * starts.start
+    """Each takes 128 bits of `random.Random(seed)`. The low 64, as a fraction, choose the place."""
+    state = array("I", random.Random(seed).getstate()[1])
+    places = (starts.stop - starts.start) // starts.step
     while True:
-        draws = generator.getrandbits(128 * CHUNK) & lower_halves
-        lanes = (draws * places >> 64 & lower_halves) * starts.step + firsts
-        chunk = array("Q", lanes.to_bytes(16 * CHUNK, "little"))[::2]
-        if sys.byteorder == "big":
-            chunk.byteswap()
-        yield chunk
+        yield array("Q", draw_places(state, CHUNK, starts.start, starts.step, places))

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 Load = objects.Load
+RequestBase = objects.RequestBase
 
 # Twice a completion, so that one which is too long is seen as that, and not as a transport error.
 _RECEIVE_SIZE = 32
@@ -108,14 +109,14 @@ class CommandQueue(objects.TableBase):
         family: the queues that end together, and through which the target can use our keys.
     """
 
-    def __init__(self, session: Session, depth: int) -> None:
+    def __init__(self, session: Session, depth: int, guards: list[Any]) -> None:
         self.session, self.tracker, self.depth = session, session.tracker, depth
         self.family: list[Any] = [self]
         self.lender = Lender(session, depth)
         # Room for a command in every entry of the send queue.
         sends = session.send_ring(session.queues.capacity.max_send_wr * Command.SIZE // 4)
         receives = session.receive_ring(_RECEIVE_SIZE)
-        self._set_up(sends, receives, core_of(self.lender.staging), _LAYOUT)
+        self._set_up(sends, receives, core_of(self.lender.staging), guards, _LAYOUT)
         session.on_close(self.fail_all)
 
     @property

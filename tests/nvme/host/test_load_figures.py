@@ -47,3 +47,12 @@ def test_the_largest_namespace_is_covered_evenly():
     plan = Plan(at_random(range(7, (1 << 64) - 1), 0))
     quarters = [plan.next_lba() >> 62 for _ in range(2000)]
     assert all(420 < quarters.count(quarter) < 580 for quarter in range(4))
+
+
+@pytest.mark.parametrize("places", [1, 256, 1 << 40, (1 << 61) - 1])
+def test_a_seed_gives_the_places_that_it_has_always_given(places):
+    generator, plan = random.Random(7), Plan(at_random(range(5, 5 + 8 * places, 8), 7))
+    expected = [
+        5 + 8 * (generator.getrandbits(128) % (1 << 64) * places >> 64) for _ in range(1500)
+    ]
+    assert [plan.next_lba() for _ in expected] == expected

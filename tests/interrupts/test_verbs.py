@@ -1,0 +1,197 @@
+import contextlib
+import gc
+import logging
+import mmap
+import os
+
+import pytest
+
+import rdmapy
+from rdmapy import Access, DeviceEvent, DeviceEventType, QPType
+from tests.support.interrupts import INTERRUPTED, Sweep
+from tests.support.resources import no_leaks
+from tests.support.verbs import SOON, Rig, gather, wrong_key
+
+CONSTRUCTORS = {
+    "device": lambda rig: rdmapy.open_device(rig.device.name),
+    "domain": lambda rig: rig.device.create_pd(),
+    "completion queue": lambda rig: rig.device.create_cq(4),
+    "queue pair": lambda rig: rig.pd.create_qp(QPType.UD, rig.cq, max_send_wr=1, max_recv_wr=1),
+    "shared queue": lambda rig: rig.pd.create_srq(rig.cq, max_recv_wr=1),
+    "region": lambda rig: rig.pd.allocate(64),
+    "window": lambda rig: rig.pd.create_window(),
+    "address handle": lambda rig: rig.pd.create_address_handle(rdmapy.Path(gid="192.0.2.1")),
+    "pool": lambda rig: rdmapy.BufferPool(rig.pd, size=8, count=2),
+}
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.lab_only
+@pytest.mark.parametrize("make", CONSTRUCTORS.values(), ids=CONSTRUCTORS)
+def test_an_interrupted_constructor_or_close_leaves_nothing_behind(rig, make, caplog):
+    make(rig).close()
+    gc.collect()
+    before = descriptors()
+    with no_leaks():
+        for attempt in Sweep():
+            if (made := attempt(lambda: make(rig))) is not INTERRUPTED:
+                made.close()
+        for attempt in Sweep():
+            attempt((made := make(rig)).close)
+            made.close()
+            assert made._handle.destroy is None
+        gc.collect()
+    assert descriptors() == before
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+def test_a_second_close_finishes_closing_a_device_with_work_in_flight(rdma_device):
+    with no_leaks():
+        for attempt in Sweep():
+            rig, memory = Rig(rdmapy.open_device(rdma_device.name)), bytearray(8)
+            receive = rig.qp(max_recv_wr=1).post_recv(rig.keep(rig.pd.register(memory)))
+            attempt(rig.device.close)
+            rig.device.close()
+            assert receive.status == rdmapy.CompletionStatus.FLUSHED
+            memory.clear()
+
+
+def test_an_interrupted_registration_lets_go_of_the_memory(rig):
+    for attempt in Sweep():
+        memory = bytearray(64)
+        region = attempt(lambda memory=memory: rig.pd.register(memory, Access.REMOTE_WRITE))
+        if region is not INTERRUPTED:
+            region.close()
+        memory.clear()
+
+
+@pytest.mark.parametrize("way", ["poll", "cq.wait", "work.wait"])
+@pytest.mark.parametrize("fails", [False, True], ids=["success", "failure"])
+def test_each_completion_is_reported_exactly_once(rig, way, fails):
+    buffer, qp = rig.buffer(8), rig.a
+    remote = wrong_key(buffer) if fails else buffer.remote
+
+    def wait_for(work):
+        try:
+            return [work.wait(timeout=SOON)]
+        except rdmapy.CompletionError:
+            return [work]
+
+    ways = {
+        "poll": lambda work: rig.cq.poll(),
+        "cq.wait": lambda work: rig.cq.wait(timeout=SOON),
+        "work.wait": wait_for,
+    }
+    for attempt in Sweep():
+        work = qp.post_write(buffer, remote)
+        reported = attempt(lambda work=work: ways[way](work))
+        if reported is INTERRUPTED or not reported:
+            reported = gather(rig.cq, 1)
+        assert (reported, rig.cq.poll()) == ([work], [])
+        assert bool(work.status) == fails
+
+
+def test_a_wait_that_had_to_sleep_can_be_interrupted_anywhere(rig):
+    for attempt in Sweep():
+        receive = rig.b.post_recv([])
+        with contextlib.suppress(rdmapy.TimedOut):
+            attempt(lambda receive=receive: receive.wait(timeout=0.02))
+        rig.a.post_send([]).wait(timeout=SOON)
+        assert gather(rig.cq, 1) == [receive]
+    assert (rig.cq._tracker.sleepers, rig.cq._handle.users) == ([], 0)
+
+
+def test_no_device_event_is_lost(rig):
+    event = DeviceEvent(DeviceEventType.PORT_ACTIVE, port=1)
+    for attempt in Sweep():
+        rig.device._inbox.deliver(event)
+        if attempt(lambda: rig.device.get_event(timeout=0)) is INTERRUPTED:
+            assert rig.device.get_event(timeout=0) is event
+    with pytest.raises(rdmapy.TimedOut):
+        rig.device.get_event(timeout=0)
+
+
+def test_a_window_is_never_left_open_unawares(rig):
+    """After an interrupted bind, the window is closed or can be bound: the key works or is dead."""
+    source = rig.buffer(b"new")
+    for attempt in Sweep():
+        memory = rig.keep(rig.pd.allocate(3, Access.MW_BIND))
+        window = rig.keep(rig.pd.create_window())
+        qp, peer = rig.pair(max_send_wr=2, max_recv_wr=1)
+        attempt(lambda qp=qp, w=window, m=memory: qp.post_bind(w, m, Access.REMOTE_WRITE))
+        if not window.closed:
+            if not window.bound:
+                qp.post_bind(window, memory, Access.REMOTE_WRITE)
+            assert [work.status for work in gather(rig.cq, 1)] == [0]
+            peer.post_write(source, window.remote).wait(timeout=SOON)
+            assert bytes(memory.view) == b"new"
+        for each in (window, qp, peer, memory):
+            each.close()
+            assert each._handle.destroy is None
+        rig.cq.poll()
+
+
+def test_an_interrupted_invalidation_is_posted_at_most_once(rig):
+    memory, window = rig.buffer(8, Access.MW_BIND), rig.keep(rig.pd.create_window())
+    for attempt in Sweep():
+        rig.a.post_bind(window, memory, Access.REMOTE_WRITE).wait(timeout=SOON)
+        attempt(lambda: rig.a.post_invalidate(window))
+        if window.bound:
+            rig.a.post_invalidate(window)
+        assert [work.status for work in gather(rig.cq, 1)] == [0]
+
+
+def test_a_pool_keeps_its_slots(rig):
+    with rdmapy.BufferPool(rig.pd, size=8, count=1) as pool:
+        for attempt in Sweep():
+            attempt(lambda: pool.acquire(timeout=SOON).release())
+            assert pool.stats.free == 1
+
+
+def test_a_cache_that_misses_loses_nothing(rig):
+    buffers, objects = rdmapy.BufferCache(rig.pd), rdmapy.RegistrationCache(rig.pd)
+    with buffers, objects, no_leaks():
+        for attempt in Sweep():
+            memory = bytearray(64)
+            attempt(lambda m=memory: (buffers.acquire(64).close(), objects.acquire(m).close()))
+            assert buffers.stats.busy_bytes == objects.stats.busy_bytes == 0
+            buffers.clear()
+            objects.evict(memory)
+            memory.clear()
+
+
+@pytest.mark.parametrize("use_windows", [True, False], ids=["windows", "regions"])
+@pytest.mark.parametrize("bounced", [False, True], ids=["in place", "bounced"])
+def test_a_mapping_gives_back_its_slot_and_its_memory(rig, use_windows, bounced):
+    source = rig.buffer(b"written")
+    with rdmapy.FastRegPool(rig.a, count=1, use_windows=use_windows) as pool:
+
+        def let_go(segments):
+            rig.a.post_write([], source.remote).wait(timeout=SOON)  # behind any bind
+            if pool.stats.in_use:
+                gc.collect()
+            assert pool.stats.in_use == 0
+            for segment in segments:
+                segment.close()
+
+        def make():
+            return [mmap.mmap(-1, size) for size in ((3, 4) if bounced else (7,))]
+
+        for attempt in Sweep():
+            segments = make()
+            mapping = attempt(lambda segments=segments: pool.map(segments, Access.REMOTE_WRITE))
+            if mapping is not INTERRUPTED:
+                mapping.close()
+            del mapping
+            let_go(segments)
+        for attempt in Sweep():
+            mapping = pool.map(segments := make(), Access.REMOTE_WRITE)
+            rig.b.post_write(source, mapping.remote).wait(timeout=SOON)
+            attempt(mapping.close)
+            mapping.close()
+            assert b"".join(segment[:] for segment in segments) == b"written"
+            del mapping
+            let_go(segments)
