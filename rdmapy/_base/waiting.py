@@ -34,10 +34,12 @@ class Sleeper(Protocol):
 class Waker:
     """A descriptor that `wake` makes readable. It lives for as long as anyone could write to it."""
 
-    fd = -1
-
     def __init__(self) -> None:
-        self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        # A signal handler could cut short a `__del__`, or come between a call and its assignment.
+        # So an epoll object, which closes any descriptor in C, owns it from the start.
+        made = map(os.eventfd, [0], [os.EFD_CLOEXEC | os.EFD_NONBLOCK])
+        [self._owner] = map(select.epoll.fromfd, made)
+        self.fd = self._owner.fileno()
 
     def wake(self) -> None:
         os.eventfd_write(self.fd, 1)
@@ -45,10 +47,6 @@ class Waker:
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):  # a wait in a signal handler got there first
             os.eventfd_read(self.fd)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
 
 
 class _PerThread(threading.local):
