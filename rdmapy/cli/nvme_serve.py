@@ -73,6 +73,7 @@ def command(hosts: tuple[str, ...], reject: int | None, as_json: bool, **options
     """
     if options["size"] is not None and options["file"] is not None:
         raise click.UsageError("give either --size or --file; a file is served whole")
+    from rdmapy._base.core import core_of
     from rdmapy._base.text import format_address
     from rdmapy.nvme.target.target import Target
 
@@ -97,7 +98,7 @@ def command(hosts: tuple[str, ...], reject: int | None, as_json: bool, **options
                         f"{format_address((target.address, target.port))}: {namespace.blocks} "
                         f"blocks of {namespace.block_size} bytes{ending}"
                     )
-                target._wait_for_failure()
+                core_of(target).wait_for_failure()
         except KeyboardInterrupt:
             pass
         finally:

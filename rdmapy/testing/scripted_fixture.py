@@ -30,4 +30,6 @@ def scripted_target(request: pytest.FixtureRequest, rdma_address: str) -> Iterat
 def pytest_runtest_call(item: pytest.Item) -> None:
     """Closing would raise a rule's exception too, but that makes an error of a test that passed."""
     if _TARGET in item.stash:
-        item.stash[_TARGET]._rules.raise_failure()
+        from rdmapy._base.core import core_of
+
+        core_of(item.stash[_TARGET]).raise_failure()

@@ -110,7 +110,8 @@ def _abort(task: Task, controller: Controller) -> None:
         return
     assert victim is not None
     victim.queue.take_back(victim)
-    victim.answer(Status.ABORT_REQUESTED, 0)
+    victim.complete(Status.ABORT_REQUESTED)
+    victim.queue.link.wake()
     task.complete()
 
 

@@ -3,92 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
-from rdmapy.nvme.target.catalog import TargetNamespace
+from rdmapy._base.records import struct_of
+from rdmapy.nvme.target.catalog import Namespace
 from rdmapy.nvme.target.controller import Controller
 from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire import nvm
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IOOpcode
 from rdmapy.nvme.wire.status import Status
 
+_unpack_blocks = struct_of(nvm.BlockFields, "lba", "more_blocks", "control").unpack_from
+_FORCE_UNIT_ACCESS = nvm.FORCE_UNIT_ACCESS >> 16  # `control` is the upper half of the dword
+
 
 def execute(task: Task) -> None:
     controller = task.queue.controller
     assert controller is not None
-    handler = _HANDLERS.get(task.opcode)
     namespace = controller.subsystem.namespaces.get(task.nsid)
+    handler = _BLOCK_HANDLERS.get(task.opcode)
     if handler is None:
-        raise Refusal(Status.INVALID_OPCODE)
-    if namespace is not None:
-        handler(task, controller, namespace)
-    elif handler is _flush and task.nsid == ALL_NAMESPACES:
-        controller.subsystem.flush()
-        task.complete()
-    else:
+        _execute_without_blocks(task, controller, namespace)
+        return
+    if namespace is None:
         raise Refusal(Status.INVALID_NAMESPACE)
-
-
-def _extent(task: Task, namespace: TargetNamespace) -> tuple[int, int]:
-    """The offset and length, in bytes, of the blocks that the command names."""
-    blocks = (task.control & 0xFFFF) + 1
-    if task.lba + blocks > namespace.blocks:
+    lba, more_blocks, control = _unpack_blocks(task.capsule)
+    if lba + more_blocks >= namespace.blocks:
         raise Refusal(Status.LBA_OUT_OF_RANGE)
-    task.block_size = block_size = namespace.block_size
-    return task.lba * block_size, blocks * block_size
+    size = namespace.block_size
+    syncs = control & _FORCE_UNIT_ACCESS or not controller.caches_writes
+    handler(task, namespace, lba * size, (more_blocks + 1) * size, syncs)
 
 
-def _read(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
-    offset, length = _extent(task, namespace)
-    task.give(length, partial(namespace._storage.read_into, offset))
-    subsystem = controller.subsystem
-    subsystem.reads += 1
-    subsystem.bytes_read += length
+def _read(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
+    task.give(namespace.storage.read, offset, length)
+    usage = namespace.usage
+    usage.reads += 1
+    usage.bytes_read += length
 
 
-def _write(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
-    offset, length = _extent(task, namespace)
-
+def _write(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
     def store(data: memoryview) -> None:
-        namespace._storage.write(offset, data)
-        subsystem = controller.subsystem
-        subsystem.writes += 1
-        subsystem.bytes_written += length
-        _complete_write(task, controller, namespace)
+        namespace.storage.write(offset, data)
+        usage = namespace.usage
+        usage.writes += 1
+        usage.bytes_written += length
+        if syncs:
+            namespace.storage.flush()
+        task.complete()
 
     task.fetch(length, store)
 
 
-def _write_zeroes(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
-    namespace._storage.zero(*_extent(task, namespace))
-    _complete_write(task, controller, namespace)
-
-
-def _complete_write(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
-    if task.control & nvm.FORCE_UNIT_ACCESS or not controller.caches_writes:
-        namespace._storage.flush()
+def _write_zeroes(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
+    namespace.storage.zero(offset, length)
+    if syncs:
+        namespace.storage.flush()
     task.complete()
 
 
-def _compare(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
-    offset, length = _extent(task, namespace)
-
+def _compare(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
     def compare(data: memoryview) -> None:
-        stored = bytearray(length)
-        namespace._storage.read_into(offset, memoryview(stored))
-        if stored != data:
+        if bytes(namespace.storage.read(offset, length)) != bytes(data):
             raise Refusal(Status.COMPARE_FAILURE)
         task.complete()
 
     task.fetch(length, compare)
 
 
-def _flush(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
-    namespace._storage.flush()
-    task.complete()
+def _execute_without_blocks(
+    task: Task, controller: Controller, namespace: Namespace | None
+) -> None:
+    flushes = task.opcode == IOOpcode.FLUSH
+    if not flushes and task.opcode != IOOpcode.DATASET_MANAGEMENT:
+        raise Refusal(Status.INVALID_OPCODE)
+    if namespace is None and not (flushes and task.nsid == ALL_NAMESPACES):
+        raise Refusal(Status.INVALID_NAMESPACE)
+    if namespace is not None and not flushes:
+        _manage_dataset(task, namespace)
+    else:
+        (controller.subsystem if namespace is None else namespace.storage).flush()
+        task.complete()
 
 
-def _manage_dataset(task: Task, controller: Controller, namespace: TargetNamespace) -> None:
+def _manage_dataset(task: Task, namespace: Namespace) -> None:
     command = task.command
 
     def deallocate(data: memoryview) -> None:
@@ -96,20 +93,18 @@ def _manage_dataset(task: Task, controller: Controller, namespace: TargetNamespa
         if any(lba + blocks > namespace.blocks for lba, blocks in ranges):
             raise Refusal(Status.LBA_OUT_OF_RANGE)
         for lba, blocks in ranges if nvm.deallocates(command) else ():
-            namespace._storage.zero(lba * namespace.block_size, blocks * namespace.block_size)
+            namespace.storage.zero(lba * namespace.block_size, blocks * namespace.block_size)
         task.complete()
 
     # Linux may offer room for all 256 ranges, since some drives read that much.
-    offered = task.sgl & 0xFFFFFF
+    offered = command.sgl.length if command.sgl else 0
     needed = nvm.ranges_length(command)
     task.fetch(offered if needed <= offered <= 4096 else needed, deallocate)
 
 
-_HANDLERS: dict[int, Callable[[Task, Controller, TargetNamespace], None]] = {
-    int(IOOpcode.FLUSH): _flush,
+_BLOCK_HANDLERS: dict[int, Callable[[Task, Namespace, int, int, int], None]] = {
     int(IOOpcode.WRITE): _write,
     int(IOOpcode.READ): _read,
     int(IOOpcode.COMPARE): _compare,
     int(IOOpcode.WRITE_ZEROES): _write_zeroes,
-    int(IOOpcode.DATASET_MANAGEMENT): _manage_dataset,
 }

@@ -35,6 +35,28 @@ class Limits:
         integer("max_connections", self.max_connections, 1, 65536)
 
 
+@dataclasses.dataclass(slots=True)
+class Usage:
+    """Of a subsystem, for its SMART log."""
+
+    errors: int = 0
+    reads: int = 0
+    writes: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Namespace:
+    """The inside of a `TargetNamespace`."""
+
+    storage: Storage
+    blocks: int
+    block_size: int
+    uuid: uuid.UUID
+    usage: Usage
+
+
 class TargetNamespace:
     """A namespace of a `Target`. `read` and `write` reach its blocks behind the hosts' backs.
 
@@ -59,12 +81,12 @@ class TargetNamespace:
         place = str(path.resolve()) if path else ""
         identity = subsystem.nqn, nsid, subsystem.uses_of_nsid[nsid], block_size, place
         self._uuid = uuid.uuid5(uuid.NAMESPACE_URL, ascii(identity))
+        self._core = Namespace(storage, self.blocks, block_size, self._uuid, subsystem.usage)
 
     def read(self, lba: int, *, blocks: int = 1) -> bytes:
         """What these blocks hold now."""
-        data = bytearray(self._check(lba, blocks) * self.block_size)
-        self._storage.read_into(lba * self.block_size, memoryview(data))
-        return bytes(data)
+        length = self._check(lba, blocks) * self.block_size
+        return bytes(self._storage.read(lba * self.block_size, length))
 
     def write(self, lba: int, data: BytesLike) -> None:
         """Replace whole blocks."""
@@ -86,27 +108,29 @@ class TargetNamespace:
         return f"<namespace {self.nsid} of {self.subsystem}: {shape}>"
 
 
+def check_hosts(hosts: Iterable[str] | None) -> set[str] | None:
+    if isinstance(hosts, str):
+        raise TypeError("the allowed hosts must be a list of NQNs, not a single one")
+    return None if hosts is None else {check_nqn(host, what="a host NQN") for host in hosts}
+
+
 class Subsystem:
     def __init__(self, nqn: str, allowed_hosts: Iterable[str] | None) -> None:
         self.nqn = check_nqn(nqn, what="the subsystem NQN")
-        self.namespaces: dict[int, TargetNamespace] = {}
+        self.namespaces: dict[int, Namespace] = {}
+        self.public: dict[int, TargetNamespace] = {}  # the same, as the test sees them
         self.uses_of_nsid: collections.Counter[int] = collections.Counter()
         self.last_controller_id = 0
-        self.errors = self.reads = self.writes = self.bytes_read = self.bytes_written = 0
-        self.allow(allowed_hosts)
-
-    def allow(self, hosts: Iterable[str] | None) -> None:
-        if isinstance(hosts, str):
-            raise TypeError("the allowed hosts must be a list of NQNs, not a single one")
-        self._hosts = None if hosts is None else {check_nqn(h, what="a host NQN") for h in hosts}
+        self.usage = Usage()
+        self.hosts = check_hosts(allowed_hosts)
 
     def admits(self, host_nqn: str) -> bool:
-        hosts = self._hosts
+        hosts = self.hosts
         return hosts is None or host_nqn in hosts
 
     def flush(self) -> None:
         for namespace in list(self.namespaces.values()):
-            namespace._storage.flush()
+            namespace.storage.flush()
 
 
 class Catalog:

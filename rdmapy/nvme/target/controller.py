@@ -6,7 +6,7 @@ import collections
 import time
 from typing import TYPE_CHECKING
 
-from rdmapy._base.service import Timer
+from rdmapy._base.event_loop import Timer
 from rdmapy.nvme.target.catalog import Subsystem
 from rdmapy.nvme.target.plan import DO_NOT_RETRY
 from rdmapy.nvme.wire import admin
@@ -73,10 +73,10 @@ class Controller:
 
     @property
     def alive(self) -> bool:
-        return self.admin_queue.session.ended is None
+        return self.admin_queue.link.ended is None
 
     def has_queue(self, queue_id: int) -> bool:
-        return queue_id in self.io_queues and self.io_queues[queue_id].session.ended is None
+        return queue_id in self.io_queues and self.io_queues[queue_id].link.ended is None
 
     def configure(self, value: int) -> None:
         """Act on a write to CC."""
@@ -99,11 +99,8 @@ class Controller:
 
     def _reset(self) -> None:
         self._end_io_queues("its controller was reset")
-        queue = self.admin_queue
         for task in self.event_requests:
-            queue.take_back(task)
-            queue.retire(task)
-            queue.idle.append(task)
+            self.admin_queue.forget(task)
         self.event_requests.clear()
         self._unreported.clear()
         self._unread.clear()
@@ -113,7 +110,7 @@ class Controller:
 
     def _end_io_queues(self, reason: str) -> None:
         for queue in list(self.io_queues.values()):
-            queue.session.end(reason)
+            queue.link.end(reason)
 
     def detach(self, queue: Queue) -> None:
         if queue is self.admin_queue:
@@ -137,22 +134,22 @@ class Controller:
         heard = max(queue.heard for queue in (self.admin_queue, *self.io_queues.values()))
         left = heard + milliseconds / 1000 - time.monotonic()
         if left > 0:
-            self._timer = self.server.call_later(left, self.watch_keep_alive)
+            self._timer = self.server.loop.call_later(left, self.watch_keep_alive)
         else:
-            self.admin_queue.session.end(f"its keep-alive timer of {milliseconds} ms expired")
+            self.admin_queue.link.end(f"its keep-alive timer of {milliseconds} ms expired")
 
     def log_error(self, task: Task, status: int) -> None:
-        self.subsystem.errors += 1
+        self.subsystem.usage.errors += 1
         on_io_queue = bool(task.queue.id)
         self.errors.appendleft(
             ErrorLogEntry(
-                error_count=self.subsystem.errors,
+                error_count=self.subsystem.usage.errors,
                 queue_id=task.queue.id,
                 command_id=task.command_id,
                 status=Status(status & 0x7FF),
                 do_not_retry=bool(status & DO_NOT_RETRY),
                 error_byte=0xFF,
-                lba=task.lba if on_io_queue else 0,
+                lba=task.command.lba if on_io_queue else 0,
                 nsid=task.nsid,
             )
         )
@@ -169,6 +166,7 @@ class Controller:
         while self._unreported and self.event_requests:
             page, _ = self._unreported.popitem()
             self.event_requests.pop(0).complete(0, int(_EVENTS[page][1]))
+            self.admin_queue.link.wake()
 
     def clear_event(self, page: LogPage) -> None:
         """The host has read this log, so the next change is news again."""

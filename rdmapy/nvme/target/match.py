@@ -5,25 +5,27 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._base.checks import BytesLike, byte_view, unsigned
+from rdmapy._base.records import struct_of
 from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import ORIGIN, Entry, SeenCommand, decode
-from rdmapy.nvme.target.rules import Rule, RuleBook, check_counts, check_function
+from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
+from rdmapy.nvme.transport.link import SHORT_SIZE
+from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.describe import BLOCK_OPCODES
+from rdmapy.nvme.wire.nvm import BlockFields
 from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType
 
 if TYPE_CHECKING:
     from rdmapy.nvme.target.rules import Action
 
-LONGEST_COMPLETION = 4096
-
 _FABRICS = int(AdminOpcode.FABRICS)
-_unpack_fields = struct.Struct("<B3xI32xQH").unpack_from
+_unpack_head = struct_of(Command, "opcode", "nsid").unpack
+_unpack_blocks = struct_of(BlockFields, "lba", "more_blocks").unpack
 
 
 class CommandMatch:
@@ -45,7 +47,8 @@ class CommandMatch:
         self._queue = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         self._nsid = None if nsid is None else unsigned("nsid", nsid, 32)
         self._lbas = _lba_range(lba)
-        self._when = None if when is None else check_function("when", when)
+        chosen = None if when is None else check_function("when", when)
+        self._when = None if chosen is None else lambda entry: chosen(decode(entry))
         self._counts = check_counts(skip, times)
         self._fabrics_type = None
         if isinstance(opcode, FabricsType):
@@ -67,26 +70,29 @@ class CommandMatch:
         return admin
 
     def _matches(self, entry: Entry) -> bool:
-        opcode, nsid, lba, more_blocks = _unpack_fields(entry[0])
-        queue, lbas = entry[ORIGIN].queue_id, self._lbas
+        """It runs for command after command that it does not choose, so it gives up early."""
+        raw, queue, lbas = entry[0], entry[ORIGIN].queue_id, self._lbas
+        if lbas is not None:
+            lba, more_blocks = _unpack_blocks(raw)
+            if lba >= lbas.stop or lba + more_blocks < lbas.start:
+                return False
+        if self._queue is not None and self._queue != queue:
+            return False
+        opcode, nsid = _unpack_head(raw)
         return (
-            self._opcode in (None, opcode)
-            and self._queue in (None, queue)
+            (self._nsid is None or (self._nsid == nsid and opcode != _FABRICS))
+            and self._opcode in (None, opcode)
             and self._admin in (None, not queue)
             and self._fabrics_type in (None, nsid & 0xFF)
-            and (self._nsid is None or (self._nsid == nsid and opcode != _FABRICS))
-            and (
-                lbas is None
-                or (queue and opcode in BLOCK_OPCODES and lbas[0] - more_blocks <= lba <= lbas[-1])
-            )
-            and (self._when is None or bool(self._when(decode(entry))))
+            and (lbas is None or (queue != 0 and opcode in BLOCK_OPCODES))
         )
 
     def _add(self, name: str, action: Action, sets: str | None = None) -> Rule:
         """`sets` is the attribute of a plan that only one rule can decide."""
-        book = self._book
-        decided = None if sets is None else operator.attrgetter(sets)
-        return book.add(book.commands, name, self._matches, action, *self._counts, decided)
+        book, decided = self._book, None if sets is None else operator.attrgetter(sets)
+        book.opcodes.update(range(256) if self._opcode is None else [self._opcode])
+        tests = self._matches, self._when
+        return book.add(RuleCore(book, book.commands, name, *tests, action, *self._counts, decided))
 
     def _set(self, name: str, flag: str) -> Rule:
         return self._add(name, lambda rule, entry, plan: setattr(plan, flag, True), flag)
@@ -96,7 +102,7 @@ class CommandMatch:
         field = unsigned("status", status, 11) | (DO_NOT_RETRY if do_not_retry and status else 0)
         failure = field, unsigned("result", result, 64)
 
-        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
             plan.failure = failure
 
         return self._add(f"fail with status {int(status):#05x}", act, "failure")
@@ -106,7 +112,7 @@ class CommandMatch:
         if not 0 <= seconds < math.inf:
             raise ValueError(f"seconds must be finite and not negative, but is {seconds}")
 
-        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
             plan.delay += seconds
 
         return self._add(f"delay by {seconds} s", act)
@@ -114,10 +120,9 @@ class CommandMatch:
     def hold(self) -> Rule:
         """Carry the command out, and answer at `Rule.release`, or when the host aborts it."""
 
-        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
-            plan.gates += 1
-            plan.held_in.append(rule._held)
-            rule._held[plan] = None
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
+            plan.holders.add(rule)
+            rule.held[plan] = None
 
         return self._add("hold", act)
 
@@ -152,9 +157,9 @@ class CommandMatch:
         return self._edit_completion("replace the completion", lambda *_: fixed)
 
     def _edit_completion(self, name: str, change: Callable[[SeenCommand, Completion], Any]) -> Rule:
-        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
             def edit(completion: Completion) -> bytes:
-                with rule._guard():
+                with rule.guard():
                     return _completion_bytes(change(decode(entry), completion))
                 return completion.pack()
 
@@ -171,10 +176,11 @@ class CommandMatch:
         offset = range(offset, offset).start  # any integer, and nothing else
         lbas = self._lbas
 
-        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
-            def edit(data: memoryview, block_size: int) -> None:
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
+            def edit(data: memoryview) -> None:
                 if lbas is not None:
-                    lba = _unpack_fields(entry[0])[2]
+                    lba, more_blocks = _unpack_blocks(entry[0])
+                    block_size = len(data) // (more_blocks + 1)
                     data = data[max(lbas.start - lba, 0) * block_size :]
                     data = data[: (lbas.stop - max(lbas.start, lba)) * block_size]
                 data[offset % len(data)] ^= 0xFF
@@ -190,9 +196,9 @@ class CommandMatch:
         """
         fixed = b"" if callable(data) else bytes(byte_view("data", data))
 
-        def act(rule: Rule, entry: Entry, plan: Plan) -> None:
-            def edit(view: memoryview, block_size: int) -> None:
-                with rule._guard():
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
+            def edit(view: memoryview) -> None:
+                with rule.guard():
                     other = data(decode(entry), bytes(view)) if callable(data) else fixed
                     fitting = byte_view("the data from a rule", other)[: len(view)]
                     view[:] = bytes(fitting).ljust(len(view), b"\0")
@@ -225,6 +231,6 @@ def _completion_bytes(completion: Completion | BytesLike) -> bytes:
     if isinstance(completion, Completion):
         return completion.pack()
     data = bytes(byte_view("the completion", completion))
-    if len(data) > LONGEST_COMPLETION:
-        raise ValueError(f"the completion has {len(data)} bytes; the limit is {LONGEST_COMPLETION}")
+    if len(data) > SHORT_SIZE:
+        raise ValueError(f"the completion has {len(data)} bytes; the limit is {SHORT_SIZE}")
     return data

@@ -6,7 +6,7 @@ import ipaddress
 import uuid
 
 from rdmapy import __version__
-from rdmapy.nvme.target.catalog import MAX_NAMESPACES, TargetNamespace
+from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Namespace
 from rdmapy.nvme.target.controller import ERROR_LOG_ENTRIES, EVENT_REQUESTS, Controller
 from rdmapy.nvme.target.task import Refusal
 from rdmapy.nvme.wire import admin, identify
@@ -53,7 +53,7 @@ def identify_data(controller: Controller, request: admin.IdentifyRequest) -> byt
         return (NamespaceInfo() if namespace is None else _namespace_info(namespace)).pack()
     if namespace is None:
         raise Refusal(Status.INVALID_NAMESPACE)
-    return NamespaceDescriptors(uuid=namespace._uuid).pack()
+    return NamespaceDescriptors(uuid=namespace.uuid).pack()
 
 
 def _controller_info(controller: Controller) -> ControllerInfo:
@@ -90,14 +90,14 @@ def _controller_info(controller: Controller) -> ControllerInfo:
     )
 
 
-def _namespace_info(namespace: TargetNamespace) -> NamespaceInfo:
+def _namespace_info(namespace: Namespace) -> NamespaceInfo:
     return NamespaceInfo(
         nsze=namespace.blocks,
         ncap=namespace.blocks,
         nuse=namespace.blocks,
         nmic=identify.NMIC_SHARED,
         dlfeat=_DEALLOCATED_READS_ZEROS,
-        nvmcap=namespace.size,
+        nvmcap=namespace.storage.size,
         lba_formats=(LBAFormat(lbads=namespace.block_size.bit_length() - 1),),
     )
 
@@ -124,15 +124,15 @@ def log_data(controller: Controller, request: admin.LogRequest) -> bytes:
 
 
 def _smart_log(controller: Controller) -> SmartLog:
-    subsystem = controller.subsystem
+    usage = controller.subsystem.usage
     return SmartLog(
         temperature_kelvin=_ROOM_TEMPERATURE,
         available_spare=100,
-        data_units_read=-(-subsystem.bytes_read // 512_000),
-        data_units_written=-(-subsystem.bytes_written // 512_000),
-        read_commands=subsystem.reads,
-        write_commands=subsystem.writes,
-        error_log_entries=subsystem.errors,
+        data_units_read=-(-usage.bytes_read // 512_000),
+        data_units_written=-(-usage.bytes_written // 512_000),
+        read_commands=usage.reads,
+        write_commands=usage.writes,
+        error_log_entries=usage.errors,
     )
 
 
@@ -150,7 +150,7 @@ def discovery_entry(address: str, port: int, nqn: str, kind: SubsystemType) -> D
 
 
 def _discovery_log(controller: Controller) -> bytes:
-    catalog, here = controller.server.catalog, controller.admin_queue.session.address
+    catalog, here = controller.server.catalog, controller.admin_queue.link.address
     generation = catalog.generation  # first, so that a change meanwhile makes the host ask again
     entries = [discovery_entry(*here, DISCOVERY_NQN, SubsystemType.CURRENT_DISCOVERY)]
     entries += [

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from rdmapy.nvme.transport.link import Data
 from rdmapy.nvme.wire.completion import Completion
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.target.rules import RuleCore
 
 DO_NOT_RETRY = 0x4000  # as a bit of a status
 
@@ -14,23 +19,29 @@ class Plan:
 
     Attributes:
         failure: the status and result to answer with, instead of carrying the command out.
-        data_edits: each changes the data in place. It also gets the block size, or 0.
+        data_edits: each changes the data in place.
         completion_edit: turns the completion into the bytes to send instead.
-        gates: how many things the answer still waits for: the command's own work, holds, a delay.
-        release: opens one gate. Safe in any thread.
-        held_in: the tables of the rules that hold it.
+        outcome: the status and result, once the command's work is done.
+        holders: the rules that hold its answer. That also waits until `delay` is 0.
+        release: has its queue look at it again. Safe in any thread, and any number of times.
     """
 
     def __init__(self, release: Callable[[Plan], None]) -> None:
         self.disconnect = self.drop = self.twice = False
         self.failure: tuple[int, int] | None = None
-        self.data_edits: list[Callable[[memoryview, int], None]] = []
+        self.data_edits: list[Callable[[memoryview], None]] = []
         self.completion_edit: Callable[[Completion], bytes] | None = None
+        self.outcome: tuple[int, int] | None = None
         self.delay = 0.0
-        self.gates = 1
+        self.holders: set[RuleCore] = set()
         self.release = release
-        self.held_in: list[dict[Plan, None]] = []
+
+    def edited(self, data: Data) -> memoryview:
+        view = memoryview(bytearray(data) if self.data_edits else data)
+        for edit in self.data_edits:
+            edit(view)
+        return view
 
     def forget(self) -> None:
-        for held in self.held_in:
-            held.pop(self, None)
+        for rule in self.holders.copy():
+            rule.held.pop(self, None)

@@ -7,8 +7,10 @@ dictionary operation, so neither needs a lock.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rdmapy._base.checks import integer
@@ -16,6 +18,7 @@ from rdmapy._base.waiting import Signal, deadline_after, run, until
 from rdmapy.errors import ClosedError, TimedOut
 from rdmapy.nvme.target.plan import Plan
 from rdmapy.nvme.target.records import Entry, SeenRequest
+from rdmapy.nvme.transport import insist
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -23,34 +26,93 @@ if TYPE_CHECKING:
 _F = TypeVar("_F", bound=Callable[..., object])
 
 # Gets the rule, the command or request that it matched, and the place for its decision.
-Action: TypeAlias = Callable[["Rule", Any, Any], object]
+Action: TypeAlias = Callable[["RuleCore", Any, Any], object]
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class RuleCore:
+    """The inside of a `Rule`.
+
+    Attributes:
+        home: the list of the book that it is in while it acts.
+        matches: a cheap test that raises nothing. `when` is the test's own, and comes second.
+        decided: whether an older rule has had its way, so that this one waits for the next match.
+    """
+
+    book: RuleBook
+    home: list[RuleCore]
+    name: str
+    matches: Callable[[Any], object]
+    when: Callable[[Any], object] | None
+    action: Action
+    skip: int
+    times: int | None
+    decided: Callable[[Any], object] | None
+    hits: int = 0
+    removed: bool = False
+    held: dict[Plan, None] = dataclasses.field(default_factory=dict)
+
+    def apply(self, subject: object, decision: object) -> bool:
+        """To a subject that matches. Returns whether it has acted."""
+        try:
+            if (self.when is not None and not self.when(subject)) or self.removed:
+                return False
+            if self.skip:
+                self.skip -= 1
+                return False
+            if self.decided is not None and self.decided(decision):
+                return False
+            self.action(self, subject, decision)
+        except BaseException as error:  # pytest.fail and sys.exit raise no Exception
+            self._fail(error)
+            return False
+        self.hits += 1
+        if self.hits == self.times:
+            self._retire()
+        if self.removed:  # meanwhile, so that nobody else would release this one
+            self.release()
+        self.book.notify()
+        return True
+
+    def release(self, plans: Iterable[Plan] | None = None) -> None:
+        for plan in list(self.held) if plans is None else plans:
+            plan.holders.discard(self)
+            plan.release(plan)
+            self.held.pop(plan, None)  # last, so that a repeat finishes what was interrupted
+
+    def remove(self) -> None:
+        self.removed = True
+        self._retire()
+        self.release()
+        self.book.notify()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """For the test's own code, when it runs later than `apply`."""
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+
+    def _retire(self) -> None:
+        with contextlib.suppress(ValueError):
+            self.home.remove(self)
+
+    def _fail(self, error: BaseException) -> None:
+        self.book.record_failure(error)
+        self.remove()
 
 
 class Rule:
     """A fault in force, until it has acted `times` times, or `remove`, or its `with` ends."""
 
-    def __init__(
-        self,
-        book: RuleBook,
-        home: list[Rule],
-        name: str,
-        matches: Callable[[Any], object],
-        action: Action,
-        skip: int,
-        times: int | None,
-        decided: Callable[[Any], object] | None,
-    ) -> None:
-        self._book, self._home, self._name = book, home, name
-        self._matches, self._action, self._decided = matches, action, decided
-        self._skip, self._times = skip, times
-        self._hits = 0
-        self._removed = False
-        self._held: dict[Plan, None] = {}
+    def __init__(self, core: RuleCore) -> None:
+        self._core = core
 
     @property
     def hits(self) -> int:
         """How many commands or connections it has acted on."""
-        return self._hits
+        return self._core.hits
 
     def wait(self, hits: int = 1, *, timeout: float | None = None) -> None:
         """Wait until it has acted that many times in all. Raises what any rule has raised.
@@ -59,119 +121,81 @@ class Rule:
             TimedOut: it has not.
             ClosedError: it never will, because it was removed or the target is closed.
         """
-        hits = integer("hits", hits, 0, sys.maxsize if self._times is None else self._times)
-        book = self._book
+        rule, book = self._core, self._core.book
+        hits = integer("hits", hits, 0, sys.maxsize if rule.times is None else rule.times)
 
         def settled() -> bool:
-            return self._hits >= hits or self._removed or book.closed or book.failure is not None
+            return rule.hits >= hits or rule.removed or book.closed or book.failure is not None
 
         in_time = run(until(settled, book, deadline_after(timeout)))
         book.raise_failure()
-        if self._hits < hits:
-            so_far = f"the rule ({self._name}) has acted {self._hits} of {hits} times"
+        if rule.hits < hits:
+            so_far = f"the rule ({rule.name}) has acted {rule.hits} of {hits} times"
             if in_time:
                 raise ClosedError(f"{so_far}, and it was removed or its target is closed")
             raise TimedOut(so_far)
 
     def release(self) -> None:
         """Answer the commands that it holds now, oldest first. It goes on holding later ones."""
-        for plan in list(self._held):
-            if self._held.pop(plan, False) is None:
-                plan.release(plan)
+        insist(self._core.release, list(self._core.held))
 
     def remove(self) -> None:
         """Stop acting, and release what it holds. This may be repeated."""
-        self._removed = True
-        self._retire()
-        self.release()
-        self._book.notify()
-
-    def _retire(self) -> None:
-        with contextlib.suppress(ValueError):
-            self._home.remove(self)
-
-    def _apply(self, subject: object, decision: object) -> None:
-        try:
-            if not self._matches(subject) or self._removed:
-                return
-            if self._skip:
-                self._skip -= 1
-                return
-            if self._decided is not None and self._decided(decision):
-                return  # an older rule has had its way, so this one waits for the next match
-            self._action(self, subject, decision)
-        except BaseException as error:  # pytest.fail and sys.exit raise no Exception
-            self._fail(error)
-            return
-        self._hits += 1
-        if self._hits == self._times:
-            self._retire()
-        if self._removed:  # meanwhile, so that nobody else would release this one
-            self.release()
-        self._book.notify()
-
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        """For the test's own code, when it runs later than `_apply`."""
-        try:
-            yield
-        except BaseException as error:
-            self._fail(error)
-
-    def _fail(self, error: BaseException) -> None:
-        self._book.record_failure(error)
-        self.remove()
+        insist(self._core.remove)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.remove()
+        insist(self._core.remove)
 
     def __repr__(self) -> str:
-        return f"<Rule: {self._name}, {self._hits} hits>"
+        return f"<Rule: {self._core.name}, {self._core.hits} hits>"
 
 
 class RuleBook(Signal):
-    """The rules of one target. Notified at each hit."""
+    """The rules of one target. Notified at each hit.
+
+    Attributes:
+        opcodes: no rule matches a command with another. It only grows, so it needs no lock.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.commands: list[Rule] = []
-        self.requests: list[Rule] = []
+        self.commands: list[RuleCore] = []
+        self.requests: list[RuleCore] = []
+        self.opcodes: set[int] = set()
         self.failure: BaseException | None = None
         self.closed = False
 
-    def add(
-        self,
-        home: list[Rule],
-        name: str,
-        matches: Callable[[Any], object],
-        action: Action,
-        skip: int,
-        times: int | None,
-        decided: Callable[[Any], object] | None,
-    ) -> Rule:
+    def add(self, core: RuleCore) -> Rule:
         if self.closed:
             raise ClosedError("the NVMe target is closed")
-        rule = Rule(self, home, name, matches, action, skip, times, decided)
-        home.append(rule)
+        rule = Rule(core)
+        core.home += (core,)  # no call from here on, so the caller gets every rule that is in force
         return rule
 
-    def plan_for(self, entry: Entry, release: Callable[[Plan], None]) -> Plan | None:
+    def plan_for(
+        self,
+        entry: Entry,
+        release: Callable[[Plan], None],
+        on_match: Callable[[], None] | None = None,
+    ) -> Plan | None:
         """None if the command is to be treated as usual."""
-        plan = Plan(release)
-        acted = False
+        plan = None
         for rule in self.commands[:]:
-            before = rule._hits
-            rule._apply(entry, plan)
-            acted = acted or rule._hits != before
-        return plan if acted else None
+            if rule.matches(entry):
+                if on_match is not None:
+                    on_match()
+                if rule.apply(entry, tried := plan or Plan(release)):
+                    plan = tried
+        return plan
 
     def rejection_for(self, seen: SeenRequest) -> bytes | None:
         rejections: list[bytes] = []
         for rule in self.requests[:]:
-            rule._apply(seen, rejections)
+            if rule.matches(seen):
+                rule.apply(seen, rejections)
         return rejections[0] if rejections else None
 
     def record_failure(self, error: BaseException) -> None:
@@ -179,6 +203,10 @@ class RuleBook(Signal):
         if self.failure is None:
             self.failure = error
         self.notify()
+
+    def wait_for_failure(self) -> None:
+        """Block until there is something to raise, such as the loss of the device."""
+        run(until(lambda: self.failure, self, math.inf))
 
     def raise_failure(self) -> None:
         failure, self.failure = self.failure, None

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import errno
 import io
+import itertools
 import mmap
 import os
 import stat
+from collections.abc import Callable
 
 _ZEROS_AT_ONCE = 1 << 20
 _MFD_CLOEXEC = 1
@@ -16,19 +18,25 @@ _MFD_CLOEXEC = 1
 class Storage:
     """The first `size` bytes of a file. Writes go straight to the kernel."""
 
-    def __init__(self, file: io.FileIO, size: int) -> None:
-        self._file = file
-        self.size = size
+    _file: io.FileIO
+    size: int
+
+    def _open(self, opener: Callable[..., int], *arguments: object) -> None:
+        """Without a step of Python in between, at which a signal could lose the descriptor."""
+        [self._file] = map(io.FileIO, itertools.starmap(opener, [arguments]), ["r+"])
 
     @property
     def closed(self) -> bool:
         return self._file.closed
 
-    def read_into(self, offset: int, view: memoryview) -> None:
-        while view:
-            if not (count := os.preadv(self._file.fileno(), [view], offset)):
+    def read(self, offset: int, length: int) -> bytes | memoryview:
+        """The result is good only until the next write."""
+        data = b""
+        while len(data) < length:
+            if not (more := os.pread(self._file.fileno(), length - len(data), offset + len(data))):
                 raise OSError(errno.EIO, "the file has become shorter than its namespace")
-            view, offset = view[count:], offset + count
+            data += more
+        return data
 
     def write(self, offset: int, view: memoryview) -> None:
         while view:
@@ -65,27 +73,29 @@ class Storage:
         self._file.close()
 
     def __del__(self) -> None:
-        self.close()
-
-
-def _memory_file() -> io.FileIO:
-    # Through the C library, because conda builds its Pythons without os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"rdmapy-namespace", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return io.FileIO(descriptor, "r+")
+        if hasattr(self, "_file"):
+            self.close()
 
 
 class MemoryStorage(Storage):
     """Mapped, so that a read or a write is no system call. Untouched pages take no memory."""
 
     def __init__(self, size: int) -> None:
-        super().__init__(_memory_file(), size)
+        # Through the C library, because conda builds its Pythons without os.memfd_create.
+        create = ctypes.CDLL(None, use_errno=True).memfd_create
+        ctypes.set_errno(0)
+        try:
+            self._open(create, b"rdmapy-namespace", _MFD_CLOEXEC)
+        except ValueError:
+            if hasattr(self, "_file") or not (code := ctypes.get_errno()):
+                raise
+            raise OSError(code, os.strerror(code)) from None  # the descriptor was -1
+        self.size = size
         self._file.truncate(size)
         self._pages = memoryview(mmap.mmap(self._file.fileno(), size))
 
-    def read_into(self, offset: int, view: memoryview) -> None:
-        view[:] = self._pages[offset : offset + len(view)]
+    def read(self, offset: int, length: int) -> memoryview:
+        return self._pages[offset : offset + length]
 
     def write(self, offset: int, view: memoryview) -> None:
         self._pages[offset : offset + len(view)] = view
@@ -98,20 +108,27 @@ class MemoryStorage(Storage):
         super().close()
 
 
-def open_file(path: str, size: int | None, block_size: int, size_if_new: int) -> Storage:
-    """Create the file if there is none, and grow it to `size`. It never shrinks."""
-    try:
-        # The kernel then refuses a device that is mounted.
-        exclusive = os.O_EXCL if stat.S_ISBLK(os.stat(path).st_mode) else 0
-        descriptor = os.open(path, os.O_RDWR | exclusive)
-    except FileNotFoundError:
-        descriptor, size = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), size or size_if_new
-    file = io.FileIO(descriptor, "r+")
-    try:
-        mode = os.fstat(descriptor).st_mode
+class FileStorage(Storage):
+    """Creates the file if there is none, and grows it to `size`. It never shrinks."""
+
+    def __init__(self, path: str, size: int | None, block_size: int, size_if_new: int) -> None:
+        try:
+            # The kernel then refuses a device that is mounted.
+            flags = os.O_EXCL if stat.S_ISBLK(os.stat(path).st_mode) else 0
+        except FileNotFoundError:
+            flags, size = os.O_CREAT, size or size_if_new
+        self._open(os.open, path, os.O_RDWR | flags, 0o666)
+        try:
+            self.size = self._fit(path, size, block_size)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def _fit(self, path: str, size: int | None, block_size: int) -> int:
+        mode = os.fstat(self._file.fileno()).st_mode
         if not stat.S_ISREG(mode) and not stat.S_ISBLK(mode):
             raise ValueError(f"{path} is neither a regular file nor a block device")
-        length = file.seek(0, os.SEEK_END)
+        length = self._file.seek(0, os.SEEK_END)
         if size is None:
             size = length - length % block_size
             if not size:
@@ -119,8 +136,5 @@ def open_file(path: str, size: int | None, block_size: int, size_if_new: int) ->
         elif size > length:
             if stat.S_ISBLK(mode):
                 raise ValueError(f"{path} has {length} bytes, not {size}")
-            file.truncate(size)
-    except BaseException:
-        file.close()
-        raise
-    return Storage(file, size)
+            self._file.truncate(size)
+        return size

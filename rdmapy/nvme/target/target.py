@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import os
-import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import BytesLike, instance, integer, unsigned
+from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
-from rdmapy._base.waiting import run, until
-from rdmapy.cm.listener import listen
-from rdmapy.cm.private_data import check_private_data
-from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Catalog, Limits, Subsystem, TargetNamespace
+from rdmapy.nvme.target.catalog import (
+    MAX_NAMESPACES,
+    Catalog,
+    Limits,
+    Subsystem,
+    TargetNamespace,
+    check_hosts,
+)
 from rdmapy.nvme.target.match import CommandMatch
 from rdmapy.nvme.target.pages import discovery_entry
 from rdmapy.nvme.target.records import Entry, SeenCommand, SeenRequest, decode
-from rdmapy.nvme.target.rules import Rule, RuleBook, check_counts, check_function
+from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
 from rdmapy.nvme.target.server import Server
-from rdmapy.nvme.target.storage import MemoryStorage, open_file
+from rdmapy.nvme.target.storage import FileStorage, MemoryStorage
+from rdmapy.nvme.transport import Handle, Resource, insist
+from rdmapy.nvme.transport.port import check_rejection
 from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReject, CMStatus
 from rdmapy.nvme.wire.discovery import SubsystemType
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
-from rdmapy.verbs.handle import Handle, Resource
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -92,14 +96,14 @@ class Target(Resource):
         self._requests: collections.deque[SeenRequest] = collections.deque(maxlen=history)
         self._commands: collections.deque[Entry] = collections.deque(maxlen=history)
         self._catalog = Catalog(limits)
-        self._rules = rules = RuleBook()
+        self._core = self._rules = rules = RuleBook()
         self._servers: list[Server] = []  # the one that runs, if any
         servers = self._servers
 
         def shut_down() -> None:
             rules.close()
             for server in servers:
-                server.stop()
+                server.loop.stop()
 
         self._handle = Handle("NVMe target", shut_down)
         try:
@@ -124,29 +128,25 @@ class Target(Resource):
             AddressError: the port is in use, or no RDMA device serves the address.
         """
         self._handle.check_open()
-        if self._servers and not self._servers[0].stopping:
-            return
-        self.stop()
-        listener = listen(self.address, self.port)
-        try:
-            server = Server(listener, self._catalog, self._rules, self._requests, self._commands)
-            server.thread.start()
-        except BaseException:
-            listener.close()
-            raise
-        self.port = listener.address[1]
-        self._servers[:] = [server]
+        if not self._servers or self._servers[0].loop.stopping:
+            self.stop()
+            self._servers[:] = [Server(self._catalog, self._rules, self._requests, self._commands)]
+        for server in self._servers[:]:
+            if self._handle.closed:  # meanwhile, by someone who may not have seen this server
+                server.loop.stop()
+            self.port = server.start(self.address, self.port)
 
     def stop(self) -> None:
         """Stop listening and drop every connection. Data, rules and records stay."""
         if self._handle.inherited:
             return
         for server in self._servers[:]:
-            server.stop()
-            if server.thread is threading.current_thread():
+            server.loop.stop()
+            if server.loop.is_current:
                 server.disconnect("the target was stopped")
             else:
-                server.thread.join()
+                server.loop.join()
+                self._servers[:] = [other for other in self._servers if other is not server]
 
     def disconnect(self) -> None:
         """Drop every connection, and go on listening."""
@@ -164,12 +164,8 @@ class Target(Resource):
             return
         self.stop()
         for namespace in self.namespaces:
-            namespace._storage.close()
+            core_of(namespace).storage.close()
         self._rules.raise_failure()
-
-    def _wait_for_failure(self) -> None:
-        """Block until there is something for `close` to raise, such as the loss of the device."""
-        run(until(lambda: self._rules.failure, self._rules, math.inf))
 
     # What it serves
 
@@ -177,7 +173,7 @@ class Target(Resource):
     def namespaces(self) -> tuple[TargetNamespace, ...]:
         """The namespaces of all its subsystems, oldest first within each."""
         subsystems = list(self._catalog.subsystems.values())
-        return tuple(itertools.chain(*(list(each.namespaces.values()) for each in subsystems)))
+        return tuple(itertools.chain(*(list(each.public.values()) for each in subsystems)))
 
     def add_subsystem(self, nqn: str, *, allowed_hosts: Iterable[str] | None = None) -> None:
         """Serve another subsystem, with no namespaces yet."""
@@ -185,23 +181,21 @@ class Target(Resource):
         subsystem = Subsystem(nqn, allowed_hosts)
         if self._catalog.find(nqn) is not None:
             raise ValueError(f"this target serves {nqn} already")
-        self._catalog.subsystems[nqn] = subsystem
-        self._discovery_changed()
+        self._change_discovery(lambda: self._catalog.subsystems.update({nqn: subsystem}))
 
     def set_allowed_hosts(
         self, hosts: Iterable[str] | None, *, subsystem: str | None = None
     ) -> None:
         """Admit exactly these host NQNs from now on, or any for None. Those connected stay."""
-        self._subsystem(subsystem).allow(hosts)
-        self._discovery_changed()
+        parent, allowed = self._subsystem(subsystem), check_hosts(hosts)
+        self._change_discovery(lambda: setattr(parent, "hosts", allowed))
 
     def add_referral(self, address: str, port: int = DEFAULT_PORT) -> None:
         """List another discovery service in the discovery log."""
         self._handle.check_open()
         where = instance("address", address, str), integer("port", port, 1, 0xFFFF)
         entry = discovery_entry(*where, DISCOVERY_NQN, SubsystemType.REFERRAL)
-        self._catalog.referrals.append(entry)
-        self._discovery_changed()
+        self._change_discovery(lambda: self._catalog.referrals.append(entry))
 
     def add_namespace(
         self,
@@ -232,13 +226,18 @@ class Target(Resource):
         storage = (
             MemoryStorage(size or _DEFAULT_SIZE)
             if path is None
-            else open_file(str(path), size, block_size, _DEFAULT_SIZE)
+            else FileStorage(str(path), size, block_size, _DEFAULT_SIZE)
         )
         namespace = TargetNamespace(parent, nsid, storage, block_size, path)
-        parent.uses_of_nsid[nsid] += 1
-        parent.namespaces[nsid] = namespace
-        for server in self._servers:
-            server.announce_namespace(parent, nsid)
+        uses = parent.uses_of_nsid[nsid] + 1
+
+        def add() -> None:
+            parent.uses_of_nsid[nsid] = uses
+            parent.namespaces[nsid], parent.public[nsid] = core_of(namespace), namespace
+            for server in self._servers:
+                server.announce_namespace(parent, nsid)
+
+        insist(add)
         return namespace
 
     def remove_namespace(self, namespace: TargetNamespace) -> None:
@@ -247,10 +246,15 @@ class Target(Resource):
         if namespace not in self.namespaces:
             raise ValueError(f"this target has no such namespace: {namespace!r}")
         parent = self._subsystem(namespace.subsystem)
-        # A write may be under way, so its storage closes when the last user drops it.
-        del parent.namespaces[namespace.nsid]
-        for server in self._servers:
-            server.announce_namespace(parent, namespace.nsid)
+
+        def remove() -> None:
+            # A write may be under way, so its storage closes when the last user drops it.
+            parent.namespaces.pop(namespace.nsid, None)
+            parent.public.pop(namespace.nsid, None)
+            for server in self._servers:
+                server.announce_namespace(parent, namespace.nsid)
+
+        insist(remove)
 
     def _subsystem(self, nqn: str | None) -> Subsystem:
         self._handle.check_open()
@@ -259,10 +263,16 @@ class Target(Resource):
             raise ValueError(f"this target has no subsystem {nqn!r}")
         return subsystem
 
-    def _discovery_changed(self) -> None:
-        self._catalog.generation += 1
-        for server in self._servers:
-            server.announce_discovery()
+    def _change_discovery(self, change: Callable[[], None]) -> None:
+        def announce() -> None:
+            self._catalog.generation += 1
+            for server in self._servers:
+                server.announce_discovery()
+
+        try:
+            change()
+        finally:
+            insist(announce)
 
     # Rules
 
@@ -283,21 +293,20 @@ class Target(Resource):
         if isinstance(status, int):
             data = CMReject(status=CMStatus(unsigned("status", status, 16))).pack()
         else:
-            data = check_private_data(status, "reject")
+            data = check_rejection(status)
         queue_id = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         chosen = None if when is None else check_function("when", when)
-
-        def matches(seen: SeenRequest) -> object:
-            return queue_id in (None, seen.request.queue_id) and (chosen is None or chosen(seen))
-
-        return self._rules.add(
+        rule = RuleCore(
+            self._rules,
             self._rules.requests,
             f"reject with {data.hex(' ') or 'no data'}",
-            matches,
+            lambda seen: queue_id in (None, seen.request.queue_id),
+            chosen,
             lambda rule, seen, rejections: rejections.append(data),
             *check_counts(skip, times),
             decided=bool,
         )
+        return self._rules.add(rule)
 
     def on(
         self,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import time
 import uuid
 
 import pytest
@@ -239,3 +240,19 @@ def test_a_host_that_overruns_its_queue_is_held_back_and_answered(target):
         requests = [queue.submit(status) for _ in range(32)]
         heads = [request.wait().completion.sq_head for request in requests]
     assert heads == [(2 + number) % 4 for number in range(32)]
+
+
+def test_a_host_that_reads_no_completions_is_held_back_and_loses_none(target, controller):
+    count, request = 150, nvme.CMRequest(host_rq_size=32, host_sq_size=31).pack()
+    where, before = (target.address, target.port), time.monotonic()
+
+    def taken():
+        return sum(seen.time > before and not seen.controller_id for seen in target.commands)
+
+    with rdmapy.connect(*where, private_data=request, recv_depth=32, timeout=20) as connection:
+        for number in range(count):
+            connection.send(Command(command_id=number).pack(), timeout=20)
+        assert controller.namespace_ids() == [1]
+        assert taken() < count
+        answers = [nvme.Completion.unpack(connection.recv(timeout=20)) for _ in range(count)]
+    assert [answer.command_id for answer in answers] == list(range(count))
