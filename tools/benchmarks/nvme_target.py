@@ -1,7 +1,8 @@
 """4 KiB IOPS of `rdmapy.nvme.Target` beside the kernel's target, with fio on the kernel's host.
 
-Runs in the lab, with `--cpus 2` and without `--count-instructions`. Both targets keep their blocks
-in memory, and take turns, so that a slow spell of the machine hits both.
+Runs in the lab, with `--cpus 2` and without `--count-instructions`. The targets keep their blocks
+in memory, and take turns, so that a slow spell of the machine hits them all. One of ours has a rule
+that looks at every read and write, and matches none.
 """
 
 from __future__ import annotations
@@ -16,10 +17,13 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from _support import print_table
+
 from rdmapy import lab
 from rdmapy.nvme import Target
 
 ADDRESS = "192.0.2.1"
+RULED = "nqn.2026-12.test:ruled"
 SIZE = 16 << 20
 CASES = [("randread", 1), ("randread", 32), ("randwrite", 1), ("randwrite", 32)]
 
@@ -30,10 +34,11 @@ def disks() -> set[Path]:
 
 @contextlib.contextmanager
 def attached(target: Target | lab.KernelTarget) -> Iterator[Path]:
-    before, deadline = disks(), time.monotonic() + 30
+    before = disks()
     where = ["-t", "rdma", "-a", target.address, "-s", str(target.port)]
     host = ["-q", "nqn.2026-12.test:benchmark"]
     subprocess.run(["nvme", "connect", *where, *host, "-n", target.subsystem], check=True)
+    deadline = time.monotonic() + 30
     try:
         while not (new := disks() - before):
             if time.monotonic() > deadline:
@@ -68,19 +73,22 @@ def main(arguments: Sequence[str] = ()) -> None:
     with contextlib.ExitStack() as stack:
         kernel = stack.enter_context(lab.KernelTarget(ADDRESS, size=SIZE))
         ours = stack.enter_context(Target(ADDRESS, 0, size=SIZE))
+        ruled = stack.enter_context(Target(ADDRESS, 0, size=SIZE, subsystem=RULED))
+        ruled.on(lba=SIZE).drop()  # far beyond the last block
         kernel.namespaces[0].path.write_bytes(b"\xa5" * SIZE)
-        ours.namespaces[0].write(0, b"\xa5" * SIZE)
+        for target in (ours, ruled):
+            target.namespaces[0].write(0, b"\xa5" * SIZE)
         subprocess.run(["modprobe", "nvme-rdma"], check=True)
-        targets = {
-            "kernel": stack.enter_context(attached(kernel)),
-            "rdmapy": stack.enter_context(attached(ours)),
-        }
-        results = measure(targets, options.seconds, options.rounds)
-    print("| 4 KiB I/O | Depth | rdmapy target | Kernel target | Ratio |\n|---|---|---|---|---|")
+        targets = {"kernel": kernel, "rdmapy": ours, "rule": ruled}
+        paths = {name: stack.enter_context(attached(target)) for name, target in targets.items()}
+        results = measure(paths, options.seconds, options.rounds)
+    rows = []
     for pattern, depth in CASES:
-        theirs, own = (statistics.median(results[f"{name}-{pattern}-{depth}"]) for name in targets)
-        kind = pattern.replace("rand", "random ")
-        print(f"| {kind} | {depth} | {own:,.0f} | {theirs:,.0f} | {own / theirs:.2f} |")
+        theirs, *own = (statistics.median(results[f"{name}-{pattern}-{depth}"]) for name in paths)
+        figures = [cell for iops in own for cell in (round(iops), f"{iops / theirs:.2f}")]
+        rows.append([pattern.replace("rand", "random "), depth, round(theirs), *figures])
+    heading = ["4 KiB I/O", "Depth", "Kernel target", "rdmapy", "Ratio", "With a rule", "Ratio"]
+    print_table(heading, rows)
 
 
 if __name__ == "__main__":
