@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from rdmapy.nvme.target.server import Server
 
 _SGL_AND_FUSED_BITS = 0xC3
+# A doorbell is costly, but a host that gets no answer until the last has nothing to do meanwhile.
+_COMMANDS_A_DOORBELL = 8
 _FABRICS = int(AdminOpcode.FABRICS)
 _COMMAND_SIZE = Command.SIZE
 _SGL_OFFSET = place_of(Command, "sgl")[0]
@@ -66,6 +68,7 @@ class Queue:
         link, active, depth, rules = self.link, self.active, self.depth, self.server.rules
         if link.stalled or len(active) >= depth:
             return
+        record, unflushed = self.server.commands.append, 0
         for capsule in islice(link.capsules, depth):
             if len(capsule) < _COMMAND_SIZE:
                 link.flush()
@@ -80,7 +83,7 @@ class Queue:
             self.consumed += 1
             self.heard = now = monotonic()
             task.entry = entry = [raw, self.origin, now, None]
-            self.server.commands.append(entry)
+            record(entry)
             try:
                 if active.setdefault(command_id, task) is not task:
                     self._refuse_conflict(task)
@@ -96,6 +99,9 @@ class Queue:
                 task.fail(error)
             if link.stalled or len(active) >= depth:
                 return
+            if (unflushed := unflushed + 1) == _COMMANDS_A_DOORBELL:
+                link.flush()
+                unflushed = 0
 
     def _refuse_conflict(self, task: Task) -> None:
         first, self.active[task.command_id] = self.active[task.command_id], task
