@@ -8,7 +8,7 @@ import errno
 import time
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from rdmapy._base.checks import integer
 from rdmapy._base.waiting import Exchange, Signal
@@ -18,12 +18,13 @@ from rdmapy.errors import AddressError, TimedOut
 from rdmapy.gsi import path_query
 from rdmapy.gsi.records import GSI_QKEY, GSI_QP, Message
 from rdmapy.mad import Mad
-from rdmapy.verbs.address_handle import Destination
+from rdmapy.verbs.address_handle import AddressHandle, Destination
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.enums import LinkLayer
-from rdmapy.verbs.handle import handle_of, quiet
+from rdmapy.verbs.enums import LinkLayer, Opcode
+from rdmapy.verbs.handle import handle_of, insist, quiet
 from rdmapy.verbs.path import Path, as_gid
 from rdmapy.verbs.port import Gid, Port
+from rdmapy.verbs.requests import datagram_operands
 
 _T = TypeVar("_T")
 
@@ -32,6 +33,13 @@ Ask: TypeAlias = Callable[[Path, Mad, float], Exchange[Message]]
 
 _REMEMBERED = 1024
 _LAST_UNICAST_LID = 0xBFFF
+
+
+class Route(NamedTuple):
+    """A destination, encoded once for all the sends to it."""
+
+    address_handle: AddressHandle
+    options: tuple[int, ...]
 
 
 def describe(address: Address) -> str:
@@ -61,7 +69,7 @@ class AddressBook:
 
     def __init__(self, pd: ProtectionDomain, port: int, qkey: int) -> None:
         self._pd, self._port, self._qkey = pd, port, qkey
-        self._known: dict[tuple[Address, int], Destination] = {}
+        self._known: dict[tuple[Address, int], Route] = {}
         self._resolving: set[tuple[Address, int]] = set()
         self._resolved = Signal()
         self._awaited: list[Signal] = []
@@ -78,7 +86,7 @@ class AddressBook:
         for signal in self._awaited[:]:
             signal.notify()
 
-    def known(self, address: Address, qp_number: int) -> Destination | None:
+    def known(self, address: Address, qp_number: int) -> Route | None:
         if not isinstance(address, Address) or isinstance(address, bool):
             raise TypeError(
                 "the destination must be a host, an IP address, a GID, a LID or a Path, "
@@ -88,7 +96,7 @@ class AddressBook:
 
     def resolve(
         self, address: Address, qp_number: int, ask: Ask, deadline: float
-    ) -> Exchange[Destination]:
+    ) -> Exchange[Route]:
         """`ask` makes a request, for when the subnet administrator is needed."""
         if qp_number == GSI_QP and self._qkey != GSI_QKEY:
             raise ValueError(
@@ -105,8 +113,8 @@ class AddressBook:
                 except StopIteration as finished:
                     result: _T = finished.value
                     return result
-                self._awaited.append(signal)
                 try:
+                    self._awaited.append(signal)
                     handle_of(self._pd).check_open()
                     yield signal, deadline
                 finally:
@@ -114,16 +122,16 @@ class AddressBook:
 
     def _resolve_once(
         self, address: Address, qp_number: int, ask: Ask, deadline: float
-    ) -> Exchange[Destination]:
+    ) -> Exchange[Route]:
         key = (address, qp_number)
         while key in self._resolving:
             if time.monotonic() >= deadline:
                 raise TimedOut(f"{describe(address)} did not resolve in time")
             yield self._resolved, deadline
-        if destination := self._known.get(key):
-            return destination
-        self._resolving.add(key)
+        if key in self._known:
+            return self._known[key]
         try:
+            self._resolving.add(key)
             path = yield from self._find_path(address, ask, deadline)
             if path.port not in (None, self._port):
                 raise ValueError(f"the path starts at port {path.port}, not at port {self._port}")
@@ -132,11 +140,12 @@ class AddressBook:
             if len(self._known) >= _REMEMBERED:
                 self.forget_all()
             # Hardware puts the queue pair's own Q_Key in place of a controlled one: the same.
-            destination = self._known[key] = Destination(handle, qp_number, self._qkey)
-            return destination
+            operands = datagram_operands(Destination(handle, qp_number, self._qkey))
+            route = self._known[key] = Route(handle, (Opcode.SEND, 0, 0, *operands))
+            return route
         finally:
             self._resolving.discard(key)
-            self._resolved.notify()
+            insist(self._resolved.notify)
 
     def _find_path(self, address: Address, ask: Ask, deadline: float) -> Exchange[Path]:
         device = self._pd.device

@@ -1,107 +1,112 @@
-"""The queue pairs of a GSI port, and the completion queue, ring and buffers that they share.
+"""The queue pairs of a GSI port, and the completion queue and rings that they share.
 
 It is apart from the public `GsiPort` so that the port's handle can hold it without keeping that
-alive. Callers hold `lock`, except where a method says otherwise.
+alive. Its methods run under `guard`, except where one says otherwise. An interrupt may end them at
+any point: `advance` finishes what was left.
 """
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
+import itertools
 import logging
-import threading
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 from rdmapy._base.checks import unsigned
 from rdmapy._base.core import core_of
 from rdmapy._base.host import errno_error
-from rdmapy.buffers.pool import BufferPool
-from rdmapy.errors import AddressError, ClosedError, RdmaError, TransitionError, VerbsError
+from rdmapy.errors import ClosedError, QueueFull, RdmaError, TransitionError, VerbsError
 from rdmapy.gsi import table
+from rdmapy.gsi.addresses import Route
+from rdmapy.gsi.guard import Guard
 from rdmapy.gsi.records import Message, Partition
-from rdmapy.gsi.ring import Entry, SendRing
+from rdmapy.gsi.send_order import Entry, SendOrder
+from rdmapy.gsi.senders import Senders
 from rdmapy.gsi.sorter import Sorter
 from rdmapy.mad import Mad
-from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.device import Device
-from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Opcode, QPState, QPType
-from rdmapy.verbs.handle import handle_of, quiet
-from rdmapy.verbs.posting import Receiving
+from rdmapy.verbs.handle import Handle, Rank, handle_of, quiet
 from rdmapy.verbs.queue_pair import QueuePair
+from rdmapy.verbs.rings import SIGNALED, ReceiveRing, SendRing
 from rdmapy.verbs.work import GRH_SIZE, Work
+from rdmapy.verbs.work_queue import WorkQueue
 
 _log = logging.getLogger("rdmapy.gsi")
 
+_SEND = Opcode.SEND
 _SHORTEST_STREAM = 1024
-
-
-class _Receives:
-    """The pooled buffers of one receive queue."""
-
-    def __init__(self, pd: ProtectionDomain, queue: Receiving, depth: int) -> None:
-        self.queue = queue
-        self.pool = quiet(BufferPool(pd, size=GRH_SIZE + Mad.SIZE, count=depth))
-        self._buffers = [self.pool.acquire() for _ in range(depth)]
-        self.idle = self._buffers[:]
-
-    def post(self) -> None:
-        while self.idle and not self.queue.closed:
-            self.queue.post_recv(self.idle.pop(), context=self)
+_DATAGRAM_SIZE = GRH_SIZE + Mad.SIZE
 
 
 class Lane(NamedTuple):
-    """One entry of the table in use."""
+    """One entry of the table in use. Only with no shared receive queue has it its own `memory`."""
 
     partition: Partition
     qp: QueuePair
-    receives: _Receives
+    receives: ReceiveRing
+    memory: Buffer | None
 
 
 class FanOut:
+    """`open` comes next, once there is an owner to close `handle`.
+
+    Attributes:
+        on_close: the steps of closing, of which the last comes first. They may be repeated.
+    """
+
     def __init__(
-        self, device: Device, port: int, qkey: int, send_depth: int, recv_depth: int, length: int
+        self, device: Device, port: int, qkey: int, send_depth: int, recv_depth: int
     ) -> None:
-        """`length` is that of the table."""
-        self.name = f"port {port} of {device.name}"
-        self.lock = threading.RLock()
-        self.ring = SendRing(send_depth)
+        self.name, self.port = f"port {port} of {device.name}", port
+        self.handle = Handle("GSI port", self._destroy, None, Rank.WINDOW)
+        self.on_close: list[Callable[[], object]] = []
+        self.guard = Guard(self.handle)
+        self.order = SendOrder(send_depth)
         self.sorter = Sorter(max(recv_depth, _SHORTEST_STREAM))
+        self.senders = Senders()
         self.lanes: dict[int, Lane] = {}
         self.failures: dict[int, RdmaError] = {}
         self.breakdown = ""  # why nothing works any more
-        self._port, self._qkey, self._recv_depth = port, qkey, recv_depth
+        self._device, self._qkey, self._recv_depth = device, qkey, recv_depth
         self._entries: Mapping[int, int] = {}
         self._by_partition: dict[int, Lane] = {}
         self._by_qp: dict[int, Lane] = {}
-        self._ailing: set[int] = set()  # queue pair numbers, added in any thread without the lock
-        self._finished: list[Work] = []
-        limits = device.limits
-        # With a shared receive queue, a partition costs a queue pair and nothing else.
-        receives = recv_depth * (1 if limits.max_srq_wr else max(length, 1))
-        with contextlib.ExitStack() as undo:
-            self._cq = quiet(device.create_cq(min(send_depth + receives, limits.max_cq_size)))
-            undo.callback(self._cq.close)
-            self.signal = core_of(self._cq)
-            self.pd = pd = undo.enter_context(quiet(device.create_pd()))
-            self._send_pool = quiet(BufferPool(pd, size=Mad.SIZE, count=send_depth))
-            self._send_buffers: list[Buffer] = []
-            self._srq, self._shared = None, None
-            if limits.max_srq_wr:
-                self._srq = quiet(pd.create_srq(self._cq, max_recv_wr=recv_depth))
-                self._shared = _Receives(pd, self._srq, recv_depth)
-                self._shared.post()
-            undo.pop_all()
+        self._receive_rings: set[ReceiveRing] = set()
+        self._retiring: list[Lane] = []
+        # Queue pair numbers. Any thread may add to the first, without the guard.
+        self._suspects: set[int] = set()
+        self._examining: set[int] = set()
+        self._resetting: set[int] = set()
 
-    def close(self) -> None:
-        """Without the lock, once nobody is using it."""
-        for _, lane in sorted(self.lanes.items()):
-            lane.qp.close()
-        self.pd.close()
-        self._cq.close()
+    def open(self, length: int) -> None:
+        """Without the guard. `length` is that of the table."""
+        device, send_depth, limits = self._device, self.order.capacity, self._device.limits
+        self.handle.attach((core_of(device).handle,))
+        # With a shared receive queue, a partition costs a queue pair and nothing else.
+        receives = self._recv_depth * (1 if limits.max_srq_wr else max(length, 1))
+        self._cq = quiet(device.create_cq(min(send_depth + receives, limits.max_cq_size)))
+        self.on_close.append(self._cq.close)
+        self.signal = self.handle.signal = core_of(self._cq)
+        self.pd = pd = quiet(device.create_pd())
+        self.on_close.append(pd.close)
+        # A send ring takes messages of up to a quarter of its size.
+        self._sends = SendRing(None, quiet(pd.allocate(max(send_depth, 4) * Mad.SIZE)))
+        self._srq = None
+        if limits.max_srq_wr:
+            self._srq = quiet(pd.create_srq(self._cq, max_recv_wr=self._recv_depth))
+            self._shared, _ = self._receive_ring(core_of(self._srq))
+
+    def _receive_ring(self, queue: WorkQueue) -> tuple[ReceiveRing, Buffer]:
+        memory = quiet(self.pd.allocate(self._recv_depth * _DATAGRAM_SIZE))
+        return ReceiveRing(queue, memory, _DATAGRAM_SIZE), memory
+
+    def _destroy(self) -> None:
+        for step in reversed(self.on_close):
+            step()
 
     def lane_for(self, pkey: int | None, pkey_index: int | None) -> Lane:
         if pkey_index is not None:
@@ -122,163 +127,166 @@ class FanOut:
         lane = self.lanes.get(pkey_index)
         return lane if lane and lane.partition.pkey == pkey else self.lane_for(pkey, None)
 
-    def post(
-        self, lane: Lane, to: Destination, packed: bytes, context: Any = None, *, reported: bool
-    ) -> Entry:
-        entry = Entry(lane.partition, context, reported=reported)
-        self.ring.add(entry)
-        try:
-            buffer = self._send_buffers.pop() if self._send_buffers else self._send_pool.acquire()
-            buffer.view[: Mad.SIZE] = packed
-            lane.qp.post_send(buffer, to=to, context=entry)
-        except BaseException:
-            self.ring.withdraw(entry)
-            raise
-        self.sorter.counts["sent"] += 1
+    def send(
+        self, pkey: int | None, pkey_index: int | None, route: Route, packed: bytes, context: object
+    ) -> None:
+        """Post a datagram whose completion is reported."""
+        self.advance()
+        lane = self.lane_for(pkey, pkey_index)
+        self._post(lane, route, packed, Entry(lane.partition, context, reported=True))
+
+    def try_post(self, pkey: int, pkey_index: int, route: Route, packed: bytes) -> Entry | None:
+        """Post one whose completion is not. None means that a send in flight has to make room."""
+        self.advance()
+        lane = self.lane_like(pkey, pkey_index)
+        if self.order.waiting and self.order.full:
+            return None
+        return self._post(lane, route, packed, Entry(lane.partition, None, reported=False))
+
+    def _post(self, lane: Lane, route: Route, packed: bytes, entry: Entry) -> Entry:
         self.sorter.forget_oldest()
+        held, queue = handle_of(route.address_handle), core_of(lane.qp).send
+        request = (_SEND, packed, None, SIGNALED, route.options, held, None, queue)
+        self.order.add(entry)
+        # Called from C, so that no signal handler runs between the post and its record.
+        entry.posted += filter(None, itertools.starmap(self._sends.post, (request,)))
+        if not entry.posted:
+            raise QueueFull(f"cannot send: the completion queue of {self.name} is full")
         return entry
 
     def advance(self) -> None:
         """Deal with all that has finished or failed."""
+        if self._retiring:
+            self._close_retired()
         self._take_finished()
         if self._srq is not None and not self.breakdown:
             self.breakdown = core_of(self._srq).health.reason
         if self.breakdown:
             handle_of(self._cq).check_open()
             raise VerbsError(f"{self.name} has stopped: {self.breakdown}", errno=errno.EIO)
-        while self._ailing:
-            if lane := self._by_qp.get(self._ailing.pop()):
-                self._recover(lane)
-            elif self._shared is not None:
-                self._shared.post()
+        while self._suspects or self._examining:
+            self._examining |= self._suspects
+            self._suspects.clear()
+            for number in self._examining:
+                if lane := self._by_qp.get(number):
+                    self._recover(lane)
+            self._take_finished()
+            if self._srq is not None:
+                self._shared.refill()
+            self._examining.clear()
 
     def _take_finished(self) -> None:
-        finished = self._finished  # kept here, so that Ctrl-C does not lose the rest
-        finished[:0] = self._cq.poll()[::-1]
-        while finished:
-            work = finished.pop()
-            assert work.status is not None
-            assert isinstance(work.buffer, Buffer)
-            if work.opcode is Opcode.SEND:
-                self._send_buffers.append(work.buffer)
-                self.ring.finish(work.context, work.status)
-                continue
-            receives: _Receives = work.context
-            receives.idle.append(work.buffer)
-            if work.status:
-                self._ailing.add(work.qp_number or 0)
-            else:
-                self._take_arrival(work)
-                receives.post()
+        self.signal.collect()
+        order, waiting = self.order, self.order.waiting
+        if waiting and not waiting[-1].posted:
+            order.withdraw(waiting[-1])
+        while waiting and (status := waiting[0].posted[0].status) is not None:
+            order.finish(waiting[0], status)
+        for ring in self._receive_rings:
+            while (work := ring.oldest) is not None:
+                self._take_arrival(work, functools.partial(ring.skip, ring.taken))
 
-    def _take_arrival(self, work: Work) -> None:
-        counts = self.sorter.counts
-        counts["received"] += 1
-        lane, source_qp = self._by_qp.get(work.qp_number or 0), work.source_qp
-        if work.length < GRH_SIZE + Mad.SIZE:
-            counts["short"] += 1
-            return
-        source = None
-        if lane is not None:
-            with contextlib.suppress(AddressError):
-                source = lane.qp.reply_path(work)
-        if lane is None or source is None or source_qp is None:
-            counts["stray"] += 1
-            return
-        self.sorter.sort(
-            Message(
-                mad=Mad.unpack(work.data),
-                pkey=lane.partition.pkey,
-                pkey_index=lane.partition.pkey_index,
-                source=source,
-                source_qp=source_qp,
-            )
+    def _take_arrival(self, work: Work, taken: Callable[[], None]) -> None:
+        if work.status:
+            self._suspects.add(work.qp_number or 0)
+            return taken()
+        if work.length < _DATAGRAM_SIZE:
+            return self.sorter.discard("short", taken)
+        details, datagram = core_of(work).details(work), cast(Buffer, work.buffer).view.tobytes()
+        lane = self._by_qp.get(details.qp_number)
+        if lane is None or not (source := self.senders.path_to(lane.qp, work, details, datagram)):
+            return self.sorter.discard("stray", taken)
+        message = Message(
+            mad=Mad.unpack(datagram[GRH_SIZE:]),
+            pkey=lane.partition.pkey,
+            pkey_index=lane.partition.pkey_index,
+            source=source,
+            source_qp=details.source_qp,
         )
+        return self.sorter.sort(message, taken)
 
     def _recover(self, lane: Lane) -> None:
         """Reset the queue pair rather than replace it, because peers know its number."""
-        qp, partition = lane.qp, lane.partition
+        qp, pkey, index = lane.qp, lane.partition.pkey, lane.partition.pkey_index
         try:
-            if qp.state != QPState.RTS:
+            if qp.number in self._resetting or qp.state != QPState.RTS:
+                self._resetting.add(qp.number)
                 # After a failed send, hardware stops only the send queue. This stops both.
-                qp.modify(state=QPState.ERROR)
+                core_of(qp).fail("the queue pair is being reset")
                 qp.modify(state=QPState.RESET)
-                qp._initialize(partition.pkey_index)
+                qp.modify(state=QPState.INIT, port=self.port, pkey_index=index, qkey=self._qkey)
+                qp.modify(state=QPState.RTR)
+                qp.modify(state=QPState.RTS, sq_psn=0)
                 self.sorter.counts["recoveries"] += 1
-                _log.info("%s: recovered the queue pair of P_Key %#06x", self.name, partition.pkey)
+                self._resetting.discard(lane.partition.qp_number)
+                _log.info("%s: recovered the queue pair of P_Key %#06x", self.name, pkey)
                 self._take_finished()
-                self._ailing.discard(partition.qp_number)
-            lane.receives.post()
+            lane.receives.refill()
         except VerbsError as error:
-            self._remove(lane)
-            self._report(partition.pkey_index, error)
-            _log.warning("%s: P_Key %#06x is unusable: %s", self.name, partition.pkey, error)
+            self._report(index, error)
+            self._retire([lane])
+            _log.warning("%s: P_Key %#06x is unusable: %s", self.name, pkey, error)
 
     def follow(self, entries: Mapping[int, int]) -> None:
-        """Make the queue pairs match `entries`. Call it without the lock, in one thread at a time.
+        """Make the queue pairs match `entries`. Call it without the guard, in one thread at a time.
 
         Making a queue pair is slow, so other threads go on sending meanwhile.
         """
-        with contextlib.ExitStack() as locked:
-            locked.enter_context(self.lock)
-            self.advance()
-            self._entries, self.failures = entries, {}
-            old = [lane for i, lane in self.lanes.items() if entries.get(i) != lane.partition.pkey]
-            for lane in old:
-                self._remove(lane)
-            # A partition that only moves, or changes membership, must not seem gone meanwhile.
-            kept = {pkey & table.PARTITION_BITS for pkey in entries.values()}
-            if not any(lane.partition.pkey & table.PARTITION_BITS in kept for lane in old):
-                locked.close()
-            self._add_missing()
+        if not self.guard.run(self._drop_outdated, entries):
+            self.guard.run(self._add, self._make_missing())
         if self.lanes:
             for index, error in self.failures.items():
                 _log.warning("%s: P_Key %#06x is unusable: %s", self.name, entries[index], error)
 
-    def _add_missing(self) -> None:
+    def _drop_outdated(self, entries: Mapping[int, int]) -> bool:
+        """Returns whether it has added what was missing too."""
+        self.advance()
+        self._entries, self.failures = entries, {}
+        old = [lane for i, lane in self.lanes.items() if entries.get(i) != lane.partition.pkey]
+        self._retire(old)
+        # A partition that only moves, or changes membership, must not seem gone meanwhile.
+        kept = {pkey & table.PARTITION_BITS for pkey in entries.values()}
+        if moved := any(lane.partition.pkey & table.PARTITION_BITS in kept for lane in old):
+            self._add(self._make_missing())
+        return moved
+
+    def _make_missing(self) -> dict[int, Lane]:
         made = {}
-        try:
-            for index, pkey in self._entries.items():
-                if index in self.lanes:
-                    continue
-                try:
-                    made[index] = self._make_lane(index, pkey)
-                except ClosedError:
-                    raise
-                except RdmaError as error:
-                    self._report(index, error)
-        finally:
-            with self.lock:
-                self.lanes.update(made)
-                self._index_lanes()
-                for lane in made.values():
-                    lane.receives.post()
+        for index in sorted(self._entries.keys() - self.lanes.keys()):
+            try:
+                made[index] = self._make_lane(index, self._entries[index])
+            except ClosedError:
+                raise
+            except RdmaError as error:
+                self._report(index, error)
+        return made
 
     def _make_lane(self, index: int, pkey: int) -> Lane:
         qp = self.pd.create_qp(
             QPType.UD,
             self._cq,
             srq=self._srq,
-            max_send_wr=self.ring.capacity,
+            max_send_wr=self.order.capacity,
             max_recv_wr=self._recv_depth,
             max_send_sge=1,
             max_recv_sge=1,
-            port=self._port,
+            port=self.port,
             pkey_index=index,
             qkey=self._qkey,
         )
         try:
-            receives = self._shared or _Receives(self.pd, qp, self._recv_depth)
+            core = core_of(quiet(qp))
+            core.health.on_failure = functools.partial(self._suspect, qp.number)
+            receives, memory = (self._shared, None) if self._srq else self._receive_ring(core.recv)
         except BaseException:
             qp.close()
             raise
-        core_of(qp).health.on_failure = functools.partial(self._suspect, qp.number)
         partition = Partition(pkey=pkey, pkey_index=index, qp_number=qp.number)
-        return Lane(partition, quiet(qp), receives)
+        return Lane(partition, qp, receives, memory)
 
     def _suspect(self, qp_number: int) -> None:
-        """In any thread, without the lock."""
-        self._ailing.add(qp_number)
+        """In any thread, without the guard."""
+        self._suspects.add(qp_number)
         self.signal.notify()
 
     def _report(self, index: int, error: RdmaError) -> None:
@@ -292,21 +300,28 @@ class FanOut:
             )
         self.failures = {**self.failures, index: error}
 
-    def _remove(self, lane: Lane) -> None:
-        """Its sends in flight finish as flushed, in their turn."""
-        del self.lanes[lane.partition.pkey_index]
-        self._by_qp.pop(lane.partition.qp_number, None)
-        lane.qp.close()
-        self._index_lanes()
-        self._take_finished()
-        if lane.receives is self._shared:
-            lane.receives.post()
-        else:
-            lane.receives.pool.close()
+    def _add(self, made: dict[int, Lane]) -> None:
+        self._install(self.lanes | made, [])
 
-    def _index_lanes(self) -> None:
-        lanes = self.lanes
+    def _retire(self, old: list[Lane]) -> None:
+        self._install({i: lane for i, lane in self.lanes.items() if lane not in old}, old)
+        self._close_retired()
+
+    def _close_retired(self) -> None:
+        """Their sends in flight finish as flushed, in their turn."""
+        for lane in self._retiring:
+            lane.qp.close()
+            if lane.memory is not None:
+                lane.memory.close()
+        self._retiring.clear()
+
+    def _install(self, lanes: dict[int, Lane], retired: list[Lane]) -> None:
         best = table.preferred_indexes({i: lane.partition.pkey for i, lane in lanes.items()})
-        self._by_partition = {partition: lanes[index] for partition, index in best.items()}
-        self._by_qp = {lane.partition.qp_number: lane for lane in lanes.values()}
+        by_partition = {partition: lanes[index] for partition, index in best.items()}
+        by_qp = {lane.partition.qp_number: lane for lane in lanes.values()}
+        rings = {self._shared} if self._srq else {lane.receives for lane in lanes.values()}
+        # With no call among them, these cannot be parted by an interrupt.
+        self.lanes, self._by_partition, self._by_qp = lanes, by_partition, by_qp
+        self._receive_rings = rings
+        self._retiring += retired
         self.signal.notify()

@@ -70,7 +70,9 @@ def administrator(device: str, port: int) -> Path:
     folder = pathlib.Path("/sys/class/infiniband", device, "ports", str(port))
     try:
         lid, level = (int((folder / name).read_text(), 0) for name in ("sm_lid", "sm_sl"))
-    except (OSError, ValueError):
+    except OSError as error:
+        if error.errno is None:  # from a signal handler
+            raise
         lid = level = 0
     if not lid:
         raise RouteError(

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 import threading
 import time
 import weakref
@@ -14,27 +13,24 @@ from collections.abc import Callable, Sequence
 
 from rdmapy._base.checks import instance, integer, unsigned
 from rdmapy._base.core import core_of
-from rdmapy._base.waiting import Exchange, deadline_after, run
-from rdmapy.errors import ClosedError, CompletionError, RdmaError, RdmaUnavailable, TimedOut
-from rdmapy.gsi.addresses import Address, AddressBook, describe
+from rdmapy._base.waiting import Exchange, blocking, deadline_after
+from rdmapy.errors import ClosedError, RdmaError, RdmaUnavailable, TimedOut
+from rdmapy.gsi.addresses import Address, AddressBook
 from rdmapy.gsi.fan_out import FanOut
+from rdmapy.gsi.guard import Guard, Reentered
+from rdmapy.gsi.port_core import DEFAULT_RETRIES, PortCore
 from rdmapy.gsi.records import GSI_QKEY, GSI_QP, GsiStats, Message, Partition, SendCompletion
-from rdmapy.gsi.ring import Entry
-from rdmapy.gsi.table import FULL_MEMBER, valid_entries
+from rdmapy.gsi.table import valid_entries
 from rdmapy.mad import Mad
-from rdmapy.verbs.address_handle import Destination
 from rdmapy.verbs.device import Device
-from rdmapy.verbs.enums import DeviceEventType, PortState
+from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent
-from rdmapy.verbs.handle import Handle, Rank, Resource
-from rdmapy.verbs.path import Path
+from rdmapy.verbs.handle import Resource, insist
 
 _log = logging.getLogger("rdmapy.gsi")
 
 DEFAULT_TIMEOUT = 5.0
-DEFAULT_RETRIES = 7
 DEFAULT_SEND_DEPTH, DEFAULT_RECV_DEPTH = 128, 256
-_RETRY_SECONDS_WITHOUT_TIMEOUT = 1.0
 
 # A new subnet manager may change the table, and the port's LID, with no other event.
 _NEW_MANAGEMENT = (
@@ -83,36 +79,34 @@ class GsiPort(Resource):
         recv_depth = integer("recv_depth", recv_depth, 1, deepest, limit=limit)
         self._device, self._port = device, port
         self._read_table = pkey_table or (lambda: device.port(port).pkeys)
-        self._refreshing = threading.RLock()
         self._refresh_is_due = False
         table = self._read_table()
         entries = valid_entries(table)
-        self._queues = queues = FanOut(device, port, qkey, send_depth, recv_depth, len(table))
-        self._addresses = addresses = AddressBook(queues.pd, port, qkey)
-        listeners = core_of(device).inbox.listeners
-
-        def destroy() -> None:
-            listeners.pop(queues, None)
-            queues.close()
-            addresses.close()
-
-        self._handle = Handle(
-            "GSI port", destroy, (core_of(device).handle,), Rank.WINDOW, queues.signal
-        )
+        queues = FanOut(device, port, qkey, send_depth, recv_depth)
+        self._refreshing = Guard(queues.handle)
+        self._queues, self._handle = queues, queues.handle
         try:
-            with self._refreshing, self._handle:
-                listeners[queues] = functools.partial(_deliver, weakref.ref(self))
-                queues.follow(entries)
-            if queues.failures and not queues.lanes:
-                raise next(iter(queues.failures.values()))
+            self._refreshing.run(self._open, len(table), entries, qkey)
         except BaseException:
-            self.close()
+            self._handle.close()
             raise
+
+    def _open(self, length: int, entries: dict[int, int], qkey: int) -> None:
+        queues, listeners = self._queues, core_of(self._device).inbox.listeners
+        queues.open(length)
+        self._addresses = AddressBook(queues.pd, self._port, qkey)
+        self._core = PortCore(queues, self._addresses)
+        queues.on_close.insert(0, self._addresses.close)
+        queues.on_close.append(functools.partial(listeners.pop, queues, None))
+        listeners[queues] = functools.partial(_deliver, weakref.WeakMethod(self._on_event))
+        queues.follow(entries)
+        if queues.failures and not queues.lanes:
+            raise next(iter(queues.failures.values()))
 
     @property
     def partitions(self) -> tuple[Partition, ...]:
         """The entries of the table that have a queue pair, by rising index."""
-        with self._handle, self._queues.lock:
+        with self._handle, self._queues.guard.lock:
             return tuple(lane.partition for _, lane in sorted(self._queues.lanes.items()))
 
     @property
@@ -129,19 +123,26 @@ class GsiPort(Resource):
     @property
     def stats(self) -> GsiStats:
         """What has been sent, received and discarded. It can be read after closing too."""
-        with contextlib.suppress(RdmaError), self._handle, self._queues.lock:
-            self._queues.advance()
-        return GsiStats(**self._queues.sorter.counts)
+        queues, sorter = self._queues, self._queues.sorter
+        with contextlib.suppress(RdmaError, Reentered):
+            queues.guard.run(queues.advance)
+        return GsiStats(sent=queues.order.added, received=sorter.received, **sorter.counts)
 
     def refresh(self) -> None:
         """Read the table again, add queue pairs for new entries, and retire those of old ones.
 
         This also runs by itself when the port reports a change of its P_Keys.
         """
-        with self._handle, self._refreshing:
-            self._refresh_is_due = False
-            self._queues.follow(valid_entries(self._read_table()))
+        # A nested call is refused here, before it can wait for a thread that waits for the guard.
+        self._queues.guard.run(lambda: None)
+        self._refreshing.run(self._refresh)
 
+    def _refresh(self) -> None:
+        self._refresh_is_due = False
+        # Stopping half way would leave a partition that has moved with no queue pair.
+        insist(self._queues.follow, valid_entries(self._read_table()))
+
+    @blocking
     def request(
         self,
         to: Address,
@@ -152,7 +153,7 @@ class GsiPort(Resource):
         qp_number: int = GSI_QP,
         retries: int = DEFAULT_RETRIES,
         timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> Message:
+    ) -> Exchange[Message]:
         """Send `mad`, and return the response. Look at its `mad.status`.
 
         A `transaction_id` of 0 is replaced by a fresh one. The other arguments are as in `send`.
@@ -166,8 +167,9 @@ class GsiPort(Resource):
             TimedOut: no response came.
         """
         deadline = deadline_after(timeout)
-        return run(self._request(to, mad, pkey, pkey_index, qp_number, retries, deadline))
+        return self._core.request(to, mad, pkey, pkey_index, qp_number, retries, deadline)
 
+    @blocking
     def send(
         self,
         to: Address,
@@ -178,7 +180,7 @@ class GsiPort(Resource):
         qp_number: int = GSI_QP,
         context: object = None,
         timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> None:
+    ) -> Exchange[None]:
         """Post `mad` once, as it is. Its completion must be read: see `poll_sends`.
 
         With neither `pkey` nor `pkey_index` it goes on the default partition, or else the first.
@@ -195,31 +197,61 @@ class GsiPort(Resource):
             UnknownPKey: the port has no such partition.
             QueueFull: the send ring is full.
         """
-        run(self._send(to, mad, pkey, pkey_index, qp_number, context, deadline_after(timeout)))
+        queues, deadline = self._queues, deadline_after(timeout)
+        packed = instance("mad", mad, Mad).pack()
+        route = yield from self._core.route(to, qp_number, deadline)
+        if not mad.is_response:
+            queues.guard.run(queues.sorter.expect, mad.transaction_id)
+        queues.guard.run(queues.send, pkey, pkey_index, route, packed, context)
 
     def poll_sends(self) -> list[SendCompletion]:
         """The completions of `send`, in the order of posting over all partitions. Never blocks."""
-        with self._handle, self._queues.lock:
-            self._queues.advance()
-            return self._queues.ring.take()
+        queues, order, empty = self._queues, self._queues.order, list[SendCompletion]()
+        queues.guard.run(queues.advance)
+        # No call from here on, so neither a thread nor a signal comes between.
+        completions, order.unread = order.unread, empty
+        return completions
 
-    def wait_sends(self, *, timeout: float | None = None) -> list[SendCompletion]:
+    @blocking
+    def wait_sends(self, *, timeout: float | None = None) -> Exchange[list[SendCompletion]]:
         """Like `poll_sends`, but waits until there is one.
 
         Raises:
             TimedOut: no send completed.
         """
-        return run(self._wait_sends(deadline_after(timeout)))
+        queues, order, empty = self._queues, self._queues.order, list[SendCompletion]()
+        deadline = deadline_after(timeout)
+        while True:
+            queues.guard.run(queues.advance)
+            if order.unread:  # no call from here on, as in `poll_sends`
+                completions, order.unread = order.unread, empty
+                return completions
+            if time.monotonic() >= deadline:
+                raise TimedOut(f"no send completed in time, with {len(order.waiting)} in flight")
+            yield queues.signal, deadline
 
-    def receive(self, *, timeout: float | None = None) -> Message:
+    @blocking
+    def receive(self, *, timeout: float | None = None) -> Exchange[Message]:
         """The next message from any partition: a peer's request, or a response to a `send`.
 
         Raises:
             TimedOut: none came.
         """
-        return run(self._receive(deadline_after(timeout)))
+        queues, stream, deadline = self._queues, self._queues.sorter.stream, deadline_after(timeout)
+        while True:
+            queues.guard.run(queues.advance)
+            if stream:  # no call from here on, as in `poll_sends`
+                message = stream[0]
+                del stream[0]
+                return message
+            if time.monotonic() >= deadline:
+                raise TimedOut(f"no management datagram reached {queues.name} in time")
+            yield queues.signal, deadline
 
-    def reply(self, request: Message, mad: Mad, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+    @blocking
+    def reply(
+        self, request: Message, mad: Mad, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[None]:
         """Send `mad` back the way that `request` came, with its transaction id.
 
         It returns once the datagram has left, and has no completion to read.
@@ -228,147 +260,9 @@ class GsiPort(Resource):
             UnknownPKey: the port has lost the request's partition.
             CompletionError: the datagram did not leave.
         """
-        run(self._reply(request, mad, deadline_after(timeout)))
-
-    def _choose(self, pkey: int | None, pkey_index: int | None) -> Partition:
-        with self._handle, self._queues.lock:
-            return self._queues.lane_for(pkey, pkey_index).partition
-
-    def _destination(self, to: Address, qp_number: int, deadline: float) -> Exchange[Destination]:
-        self._handle.check_open()
-        return self._addresses.known(to, qp_number) or (
-            yield from self._addresses.resolve(to, qp_number, self._ask, deadline)
-        )
-
-    def _ask(self, to: Path, mad: Mad, deadline: float) -> Exchange[Message]:
-        return self._request(to, mad, None, None, GSI_QP, DEFAULT_RETRIES, deadline)
-
-    def _send(
-        self,
-        to: Address,
-        mad: Mad,
-        pkey: int | None,
-        pkey_index: int | None,
-        qp_number: int,
-        context: object,
-        deadline: float,
-    ) -> Exchange[None]:
-        queues, packed = self._queues, instance("mad", mad, Mad).pack()
-        destination = yield from self._destination(to, qp_number, deadline)
-        with self._handle, queues.lock:
-            queues.advance()
-            queues.post(
-                queues.lane_for(pkey, pkey_index), destination, packed, context, reported=True
-            )
-            if not mad.is_response:
-                queues.sorter.expect(mad.transaction_id)
-
-    def _send_when_free(
-        self, pkey: int, pkey_index: int, destination: Destination, packed: bytes, deadline: float
-    ) -> Exchange[Entry]:
-        """Waits for room in the ring, unless only the caller can make some."""
-        queues = self._queues
-        while True:
-            with self._handle, queues.lock:
-                queues.advance()
-                lane = queues.lane_like(pkey, pkey_index)
-                if not (queues.ring.full and queues.ring.waiting):
-                    return queues.post(lane, destination, packed, reported=False)
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"the send ring of {queues.name} stayed full; raise send_depth")
-            yield queues.signal, deadline
-
-    def _request(
-        self,
-        to: Address,
-        mad: Mad,
-        pkey: int | None,
-        pkey_index: int | None,
-        qp_number: int,
-        retries: int,
-        deadline: float,
-    ) -> Exchange[Message]:
-        instance("mad", mad, Mad).pack()  # checks its fields
-        if mad.is_response:
-            raise ValueError(f"method {mad.method:#x} is a response, which nothing would answer")
-        queues, tries = self._queues, 1 + unsigned("retries", retries, 16)
-        chosen = self._choose(pkey, pkey_index)
-        entry, counts = (chosen.pkey, chosen.pkey_index), queues.sorter.counts
-        destination = yield from self._destination(to, qp_number, deadline)
-        with self._handle, queues.lock:
-            transaction = queues.sorter.begin(mad, chosen.pkey)
-        try:
-            packed = dataclasses.replace(mad, transaction_id=transaction.id).pack()
-            sent, due = 0, 0.0
-            while True:
-                with self._handle, queues.lock:
-                    queues.advance()
-                    if transaction.response is not None:
-                        return transaction.response
-                    queues.lane_like(*entry)  # raises if the partition has gone
-                    now = time.monotonic()
-                    if sent and now >= deadline:
-                        counts["timeouts"] += 1
-                        break
-                    counts["retries"] += bool(sent and now >= due)
-                if now < due:
-                    yield queues.signal, due
-                    continue
-                yield from self._send_when_free(*entry, destination, packed, deadline)
-                due = _next_try(tries - sent, deadline)
-                sent += 1
-        finally:
-            queues.sorter.end(transaction)
-        self._addresses.forget(to, qp_number)  # the peer's LID or MAC address may have changed
-        raise TimedOut(
-            f"{describe(to)} did not respond in time on P_Key {chosen.pkey:#06x}, to "
-            f"{sent} {'try' if sent == 1 else 'tries'}. {self._explain_silence(chosen)}"
-        )
-
-    def _explain_silence(self, partition: Partition) -> str:
-        if (state := self._device.port(self._port).state) != PortState.ACTIVE:
-            return f"The state of {self._queues.name} is {state.name}."
-        if not partition.pkey & FULL_MEMBER:
-            return "This port is a limited member, so it reaches only full members."
-        return "It may be down, or not be a member of that partition."
-
-    def _wait_sends(self, deadline: float) -> Exchange[list[SendCompletion]]:
-        while not (completions := self.poll_sends()):
-            if time.monotonic() >= deadline:
-                count = len(self._queues.ring.waiting)
-                raise TimedOut(f"no send completed in time, with {count} in flight")
-            yield self._queues.signal, deadline
-        return completions
-
-    def _receive(self, deadline: float) -> Exchange[Message]:
-        queues = self._queues
-        while True:
-            with self._handle, queues.lock:
-                queues.advance()
-                if queues.sorter.stream:
-                    return queues.sorter.stream.popleft()
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"no management datagram reached {queues.name} in time")
-            yield queues.signal, deadline
-
-    def _reply(self, request: Message, mad: Mad, deadline: float) -> Exchange[None]:
-        queues, asked = self._queues, instance("request", request, Message).mad
+        deadline, asked = deadline_after(timeout), instance("request", request, Message).mad
         answer = dataclasses.replace(instance("mad", mad, Mad), transaction_id=asked.transaction_id)
-        destination = yield from self._destination(request.source, request.source_qp, deadline)
-        entry = yield from self._send_when_free(
-            request.pkey, request.pkey_index, destination, answer.pack(), deadline
-        )
-        while True:
-            with self._handle, queues.lock:
-                queues.advance()
-                if entry.completed:
-                    break
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"the reply to {request.source} has not left in time")
-            yield queues.signal, deadline
-        if status := entry.status:
-            message = f"the reply to {request.source} failed: status {status} ({status.text})"
-            raise CompletionError(message, status=status)
+        return self._core.reply(request, answer.pack(), deadline)
 
     def _on_event(self, event: DeviceEvent) -> None:
         """On the service thread."""
@@ -378,6 +272,7 @@ class GsiPort(Resource):
         ours = event.port == self._port
         if ours and event.type in _MOVES_ADDRESSES:
             self._addresses.forget_all()
+            self._queues.senders.forget_all()
         changed = ours and event.type in _CHANGES_THE_TABLE
         if (changed or event.type == DeviceEventType.QP_FATAL) and not self._refresh_is_due:
             # Making queue pairs is too slow for the service thread, and the table may be a user's.
@@ -393,16 +288,6 @@ class GsiPort(Resource):
             _log.exception("cannot follow a change of the P_Keys of %s", self._queues.name)
 
 
-def _deliver(reference: weakref.ref[GsiPort], event: DeviceEvent) -> None:
-    if port := reference():
-        port._on_event(event)
-
-
-def _next_try(shares: int, deadline: float) -> float:
-    """When the try that has just been sent has had its share of the time that is left."""
-    if shares == 1:
-        return deadline
-    now = time.monotonic()
-    if deadline == math.inf:
-        return now + _RETRY_SECONDS_WITHOUT_TIMEOUT
-    return now + (deadline - now) / shares
+def _deliver(method: weakref.WeakMethod[Callable[[DeviceEvent], None]], event: DeviceEvent) -> None:
+    if on_event := method():
+        on_event(event)

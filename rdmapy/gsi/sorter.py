@@ -1,10 +1,15 @@
-"""Sorts what arrives: to the request that waits for it, into the stream, or away. No I/O."""
+"""Sorts what arrives: to the request that waits for it, into the stream, or away. No I/O.
+
+Each method decides first, and then makes its changes with no call among them, so that an interrupt
+finds all of them made or none.
+"""
 
 from __future__ import annotations
 
 import collections
 import itertools
 import os
+from collections.abc import Callable
 
 from rdmapy.gsi.records import Message
 from rdmapy.gsi.table import PARTITION_BITS
@@ -28,7 +33,8 @@ class Transaction:
 
 class Sorter:
     def __init__(self, stream_length: int) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
+        self.received = 0
+        self.counts: dict[str, int] = collections.defaultdict(int)  # a Counter runs Python code
         self.stream: collections.deque[Message] = collections.deque(maxlen=stream_length)
         self._open: dict[int, Transaction] = {}
         # By transaction id: what a response that comes now is counted as.
@@ -36,7 +42,8 @@ class Sorter:
         # Queue pair numbers are reused, so a response to an earlier process can arrive here.
         self._ids = itertools.count(int.from_bytes(os.urandom(7), "big") + 1)
 
-    def begin(self, mad: Mad, pkey: int) -> Transaction:
+    def begin(self, mad: Mad, pkey: int, into: list[Transaction] | None = None) -> Transaction:
+        """`into` gets the transaction if, and only if, it has been opened."""
         number = mad.transaction_id
         if number in self._open:
             raise ValueError(
@@ -45,13 +52,16 @@ class Sorter:
             )
         while not number or number in self._open:
             number = next(self._ids)
+        into = [] if into is None else into
         transaction = self._open[number] = Transaction(number, mad.mgmt_class, pkey)
+        into.append(transaction)
         return transaction
 
     def end(self, transaction: Transaction) -> None:
-        """Takes no lock, since dropping a coroutine gets here. Each step leaves things in order."""
-        self._past[transaction.id] = "late" if transaction.response is None else "duplicate"
-        del self._open[transaction.id]
+        """May be repeated. Takes no lock, since dropping a coroutine gets here."""
+        if self._open.get(transaction.id) is transaction:
+            self._past[transaction.id] = "late" if transaction.response is None else "duplicate"
+            del self._open[transaction.id]
 
     def expect(self, transaction_id: int) -> None:
         """Let responses to a plain send into the stream."""
@@ -62,16 +72,28 @@ class Sorter:
         while len(self._past) > _REMEMBERED:
             self._past.popitem(last=False)
 
-    def sort(self, message: Message) -> None:
-        discard_as = self._match(message) if message.mad.is_response else _FOR_THE_STREAM
-        if discard_as == _FOR_THE_STREAM:
+    def sort(self, message: Message, taken: Callable[[], object] = lambda: None) -> None:
+        """`taken` is called along with the changes, so it has to be written in C."""
+        match = self._match(message) if message.mad.is_response else _FOR_THE_STREAM
+        if isinstance(match, Transaction):
+            match.response = message
+            self.received += 1
+            taken()
+        elif match == _FOR_THE_STREAM:
             self.counts["overflowed"] += len(self.stream) == self.stream.maxlen
-            self.stream.append(message)
-        elif discard_as is not None:
-            self.counts[discard_as] += 1
+            self.stream += (message,)
+            self.received += 1
+            taken()
+        else:
+            self.discard(match, taken)
 
-    def _match(self, response: Message) -> str | None:
-        """None if a request has taken it."""
+    def discard(self, count_as: str, taken: Callable[[], object]) -> None:
+        self.counts[count_as] += 1
+        self.received += 1
+        taken()
+
+    def _match(self, response: Message) -> Transaction | str:
+        """The request that waits for it, or else what it counts as."""
         mad = response.mad
         transaction = self._open.get(mad.transaction_id)
         if transaction is None:
@@ -79,7 +101,4 @@ class Sorter:
         other_partition = (response.pkey ^ transaction.pkey) & PARTITION_BITS
         if other_partition or mad.mgmt_class != transaction.mgmt_class:
             return "stray"
-        if transaction.response is not None:
-            return "duplicate"
-        transaction.response = response
-        return None
+        return transaction if transaction.response is None else "duplicate"

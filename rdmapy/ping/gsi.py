@@ -9,6 +9,7 @@ import re
 import time
 from typing import TYPE_CHECKING
 
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm import sockaddr
 from rdmapy.cm.mailbox import resolve_host
@@ -63,14 +64,16 @@ class GsiProbe:
                 self._to = path
             self.device = device.name
             self._port = _open_gsi_port(device, port.number)
-            self.default_pkey = self._port._choose(None, None).pkey
-            run(self._port._destination(self._to, GSI_QP, deadline))
+            self._port_core = core_of(self._port)
+            self.default_pkey = self._port_core.choose(None, None).pkey
+            run(self._port_core.route(self._to, GSI_QP, deadline))
             self._stack = stack.pop_all()
 
     @property
     def pkeys(self) -> tuple[int, ...]:
         """One P_Key for each partition, in the order of the table: the one that `ping` uses."""
-        return tuple(dict.fromkeys(self._port._choose(key, None).pkey for key in self._port.pkeys))
+        chosen = (self._port_core.choose(pkey, None).pkey for pkey in self._port.pkeys)
+        return tuple(dict.fromkeys(chosen))
 
     def ping(self, pkey: int, timeout: float) -> float:
         """Send one Get, and return the seconds until its response.
@@ -80,7 +83,7 @@ class GsiProbe:
             UnknownPKey: the local port is not in that partition.
         """
         # A timeout makes the port resolve the address again, which is no part of the round trip.
-        run(self._port._destination(self._to, GSI_QP, deadline_after(timeout)))
+        run(self._port_core.route(self._to, GSI_QP, deadline_after(timeout)))
         start = time.perf_counter()
         self._port.request(self._to, _GET, pkey=pkey, retries=0, timeout=timeout)
         return time.perf_counter() - start

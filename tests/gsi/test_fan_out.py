@@ -179,7 +179,7 @@ def test_a_pkey_change_event_refreshes_the_table(rdma_device, port, table):
     # Soft-RoCE never raises this event, so it is put in where the service thread would.
     rdma_device._context._deliver(DeviceEvent(DeviceEventType.PKEY_CHANGE, port=1), 0)
     wait_until(lambda: port.pkeys == (0x8042, 0x8001, 0x0002))
-    assert port._choose(None, None).pkey == 0x8042
+    assert port._core.choose(None, None).pkey == 0x8042
 
 
 def test_a_failed_device_ends_a_wait(rdma_device, port):
