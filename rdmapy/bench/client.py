@@ -8,21 +8,17 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import integer
-from rdmapy._base.waiting import deadline_after, run
 from rdmapy.bench import protocol
-from rdmapy.cm.connector import dial
 from rdmapy.cm.session import QueueSizes
 from rdmapy.errors import CompletionError, ProtocolError
-from rdmapy.ping.series import Statistics
+from rdmapy.measure.calling import Caller
+from rdmapy.measure.series import Statistics
 from rdmapy.verbs.batch import Batch
 from rdmapy.verbs.enums import Access
+from rdmapy.verbs.handle import quiet
 from rdmapy.verbs.requests import Read, Write
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 OPERATIONS: dict[str, type[Read | Write]] = {"write": Write, "read": Read}
 # Several batches take turns, so that the adapter has work while Python posts one again.
@@ -36,31 +32,22 @@ class Throughput:
     seconds: float
 
 
-class Client:
+class Client(Caller):
     """A connection to a benchmark server, for transfers of up to `largest` bytes."""
 
     def __init__(
         self, host: str, port: int, *, largest: int, source: str | None = None, timeout: float
     ) -> None:
-        integer("the size", largest, 1, protocol.LARGEST_SIZE)
-        self._timeout = timeout
-        self._session = session = run(
-            dial(
-                host, port, _QUEUE_SIZES, lambda session: session, deadline_after(timeout),
-                private_data=protocol.pack_request(largest), source=source,
-            )
-        )  # fmt: skip
-        try:
-            self.peer, self.source = session.peer, session.address[0]
-            self.device, self.path_mtu = session.pd.device.name, session.qp.query().path_mtu
-            self._remote = protocol.unpack_reply(session.name, session.private_data, largest)
-            # On iWARP, the answer to a read is a write by the peer.
-            access = Access.REMOTE_WRITE if session.is_iwarp else Access.NONE
-            self._local = session.pd.allocate(largest, access)
-            session.on_close(self._local.close)
-        except BaseException:
-            self.close()
-            raise
+        self._largest = integer("the size", largest, 1, protocol.LARGEST_SIZE)
+        self._timeout, request = timeout, protocol.pack_request(largest)
+        super().__init__(host, port, _QUEUE_SIZES, timeout, private_data=request, source=source)
+
+    def _begin(self) -> None:
+        session = self._session
+        self._remote = protocol.unpack_reply(session.name, session.private_data, self._largest)
+        # On iWARP, the answer to a read is a write by the peer.
+        access = Access.REMOTE_WRITE if session.is_iwarp else Access.NONE
+        self._local = quiet(session.pd.allocate(self._largest, access))
 
     def verify(self, size: int) -> None:
         """Write random bytes and read them back: the speed of a link that corrupts is no use."""
@@ -114,12 +101,3 @@ class Client:
             yield
         except CompletionError as error:
             raise self._session.error(error.work) from None
-
-    def close(self) -> None:
-        self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

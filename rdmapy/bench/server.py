@@ -6,13 +6,10 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from rdmapy._base.core import core_of
-from rdmapy._base.waiting import run
 from rdmapy.bench import protocol
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.errors import PoolExhausted, ProtocolError, RegistrationError
-from rdmapy.ping.channel import QUEUE_SIZES, Channel
-from rdmapy.ping.serving import OnLeave, Server, Visit
+from rdmapy.measure.serving import OnLeave, Server, Visit
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import Access
@@ -39,9 +36,8 @@ class BenchServer(Server):
             except RegistrationError:
                 request.reject(b"the server cannot lock that much memory; see its `ulimit -l`")
                 raise
-            channel = core_of(request).reply(memory.remote.pack(), pd, QUEUE_SIZES, Channel)
-            with self._holding(channel.session):
-                run(channel.receive())
+            with self._accepting(request, memory.remote.pack(), pd) as channel:
+                channel.receive_while_alive()
                 raise ProtocolError("it sent a message, but a benchmark has none")
 
     @contextlib.contextmanager

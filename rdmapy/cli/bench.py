@@ -86,7 +86,7 @@ def command(
     from rdmapy.bench.client import Client
     from rdmapy.bench.protocol import PORT
     from rdmapy.bench.server import BenchServer
-    from rdmapy.ping.serving import own_address
+    from rdmapy.measure.serving import own_address
 
     if port is None:
         port = PORT if host or listen else 0

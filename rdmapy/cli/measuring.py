@@ -17,7 +17,7 @@ from rdmapy.cli.output import print_json, reporting_errors
 from rdmapy.cli.quantities import Quantity
 
 if TYPE_CHECKING:
-    from rdmapy.ping.serving import Server, Visit
+    from rdmapy.measure.serving import Server, Visit
 
 _A_YEAR = 365 * 86400
 DURATION = Quantity("seconds", units.seconds, click.FloatRange(0, _A_YEAR, min_open=True))

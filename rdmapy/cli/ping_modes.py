@@ -14,11 +14,11 @@ from rdmapy._base.text import format_address
 from rdmapy.cli.measuring import serve_until_stopped, until_stopped
 from rdmapy.cli.output import fail, print_json
 from rdmapy.errors import RdmaError, TimedOut
+from rdmapy.measure.series import Statistics, paced
+from rdmapy.measure.serving import own_address
 from rdmapy.ping import mtu, protocol
 from rdmapy.ping.client import Client
-from rdmapy.ping.series import Statistics, paced
 from rdmapy.ping.server import PingServer
-from rdmapy.ping.serving import own_address
 
 if TYPE_CHECKING:
     from rdmapy.ping.gsi import GsiProbe

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import integer
-from rdmapy._base.waiting import Exchange, deadline_after, run
-from rdmapy.cm.connector import dial
+from rdmapy.cm.session import Session
 from rdmapy.errors import Disconnected, ProtocolError, RdmaError, TimedOut
+from rdmapy.measure.calling import Caller
+from rdmapy.measure.channel import QUEUE_SIZES, Channel
 from rdmapy.ping import mtu, protocol
-from rdmapy.ping.channel import QUEUE_SIZES, Channel
-from rdmapy.verbs.enums import Access, SendFlags
+from rdmapy.ping.memory import allocate
+from rdmapy.verbs.buffer import Buffer
+from rdmapy.verbs.enums import Access
 from rdmapy.verbs.work import Work
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 # A reply that is this late makes us check whether small packets still get through.
 _STALLED_SECONDS = 0.5
-# Only a completion frees entries of the send queue, but each one costs a wake-up.
-_SIGNAL_EVERY = 16
 
 
-class Client:
+class Client(Caller):
     """A connection to an rping server. After a ping has failed, it is good only for closing.
 
     Attributes:
-        path_mtu: the most payload that one packet of the connection carries.
-        server_mtu: that of the server's port, if the server is rdmapy.
+        server_mtu: the MTU of the server's port, if the server is rdmapy.
     """
 
     def __init__(
@@ -41,40 +35,30 @@ class Client:
         source: str | None = None,
         timeout: float,
     ) -> None:
-        integer("size", size, protocol.SMALLEST_SIZE, protocol.LARGEST_SIZE)
-        self._channel = run(
-            dial(
-                host, port, QUEUE_SIZES, Channel, deadline_after(timeout),
-                source=source, responder_resources=1, initiator_depth=1,
-            )
-        )  # fmt: skip
-        session = self._channel.session
-        self.peer, self.source = session.peer, session.address[0]
-        self.device = session.pd.device.name
-        self.server_mtu = protocol.mtu_in_greeting(session.private_data)
+        self.size = integer("size", size, protocol.SMALLEST_SIZE, protocol.LARGEST_SIZE)
         self._sequence = self._largest_echoed = 0
         self._knock: Work | None = None
-        self._buffers = contextlib.ExitStack()
-        try:
-            self.path_mtu = session.qp.query().path_mtu or 0
-            self.resize(size)
-        except BaseException:
-            self.close()
-            raise
+        self._buffers: tuple[Buffer, ...] = ()
+        depths = {"responder_resources": 1, "initiator_depth": 1}
+        super().__init__(host, port, QUEUE_SIZES, timeout, source=source, **depths)
+
+    def _prepare(self, session: Session) -> None:
+        super()._prepare(session)
+        self._channel = Channel(session)
+
+    def _begin(self) -> None:
+        self.server_mtu = protocol.mtu_in_greeting(self._session.private_data)
+        self.resize(self.size)
 
     def resize(self, size: int) -> None:
         """Have the following pings carry `size` bytes."""
-        channel = self._channel
-        self._buffers.close()
+        for buffer in self._buffers:
+            buffer.close()
         self.size = size
-        self._source, source = channel.allocate(size, Access.REMOTE_READ)
-        self._buffers.callback(source.close)
-        self._sink, sink = channel.allocate(size, Access.REMOTE_WRITE)
-        self._buffers.callback(sink.close)
-        offer = protocol.pack_offer(source.remote)
-        self._offer_source = channel.message(0, offer)
-        self._offer_source_signaled = channel.message(0, offer, SendFlags.NONE)
-        self._offer_sink = channel.message(1, protocol.pack_offer(sink.remote))
+        self._source, source = allocate(self._session.pd, size, Access.REMOTE_READ)
+        self._sink, sink = allocate(self._session.pd, size, Access.REMOTE_WRITE)
+        self._buffers = (source, sink)
+        self._offers = [protocol.pack_offer(buffer.remote) for buffer in self._buffers]
 
     def ping(self, timeout: float) -> float:
         """Have the server echo one payload, check it, and return the seconds that it took."""
@@ -82,9 +66,9 @@ class Client:
         self._sequence += 1
         self._source[:] = sent = protocol.payload(sequence, self.size)
         self._knock = None
-        name = self._channel.session.name
+        name = self._session.name
         try:
-            seconds = run(self._exchange(sequence, timeout))
+            seconds = self._exchange(timeout)
         except ProtocolError as error:
             raise ProtocolError(f"{name} is not a ping server: {error}") from None
         except (Disconnected, TimedOut) as error:
@@ -99,47 +83,33 @@ class Client:
             self._largest_echoed = self.size
         return seconds
 
-    def _exchange(self, sequence: int, timeout: float) -> Exchange[float]:
-        channel = self._channel
-        first = self._offer_source if sequence % _SIGNAL_EVERY else self._offer_source_signaled
-        began = time.monotonic()
+    def _exchange(self, timeout: float) -> float:
+        channel, began = self._channel, time.monotonic()
         stalled = began + min(timeout / 2, _STALLED_SECONDS)
-        for offer in (first, self._offer_sink):
-            offer()
-            if not (yield from channel.finish(channel.incoming, stalled)):
+        for offer in self._offers:
+            channel.send(offer)
+            if (answer := channel.receive(stalled)) is None:
                 if self.size > max(self._largest_echoed, protocol.MTUS[0]):
                     self._knock = channel.knock()
-                if not (yield from channel.finish(channel.incoming, began + timeout)):
-                    raise TimedOut(
-                        f"{channel.session.name} did not answer a ping in {timeout:g} s."
-                    )
-            channel.take()
+                if (answer := channel.receive(began + timeout)) is None:
+                    raise TimedOut(f"{self._session.name} did not answer a ping in {timeout:g} s.")
+            protocol.check_length(answer)
         return time.monotonic() - began
 
     def _explained(self, error: RdmaError) -> RdmaError:
         evidence = mtu.Evidence(
             size=self.size,
             largest_echoed=self._largest_echoed,
-            path_mtu=self.path_mtu,
+            path_mtu=self.path_mtu or 0,
             server_mtu=self.server_mtu,
             small_packets_pass=self._knock is not None
             and self._knock.done
             and not self._knock.status,
         )
-        if mismatch := mtu.diagnose(self._channel.session.name, evidence):
+        if mismatch := mtu.diagnose(self._session.name, evidence):
             return mismatch
         first_of_its_size = self.size > max(self._largest_echoed, protocol.DEFAULT_SIZE)
         if first_of_its_size and self.server_mtu is None:
             summary = str(error).partition("\n")[0].rstrip(".")
             error.args = (f"{summary}.\nIf the server is rping, it needs -S {self.size} or more.",)
         return error
-
-    def close(self) -> None:
-        self._channel.session.close()
-        self._buffers.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -34,8 +34,16 @@ def pack_offer(buffer: RemoteBuffer) -> bytes:
     return _OFFER.pack(buffer.address, buffer.rkey, buffer.length)
 
 
+def check_length(message: bytes) -> bytes:
+    if len(message) != MESSAGE_SIZE:
+        raise ProtocolError(
+            f"it sent a message of {len(message)} bytes, but those of a ping have {MESSAGE_SIZE}"
+        )
+    return message
+
+
 def unpack_offer(message: bytes) -> RemoteBuffer:
-    address, rkey, size = _OFFER.unpack(message)
+    address, rkey, size = _OFFER.unpack(check_length(message))
     if not 0 < size <= LARGEST_SIZE:
         raise ProtocolError(f"it offered {size} bytes, but a ping has from 1 to {LARGEST_SIZE}")
     if address + size > 1 << 64:

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import rdmapy
-from rdmapy.ping import channel
+from rdmapy.measure import channel
 from rdmapy.ping.client import Client
 from tests.support.ping import our_server, ping_json, rping_server
 from tests.support.processes import background, invoke_cli

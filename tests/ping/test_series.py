@@ -3,7 +3,7 @@ import time
 import pytest
 
 from rdmapy import TimedOut
-from rdmapy.ping.series import Statistics, paced
+from rdmapy.measure.series import Statistics, paced
 
 
 def summary(microseconds):

@@ -8,11 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
+from rdmapy._base.core import core_of
 from rdmapy.cm.addresses import local_addresses
 from rdmapy.cm.listener import listen
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.session import Session
 from rdmapy.errors import ClosedError, CompletionError, Disconnected, RdmaError, RdmaUnavailable
+from rdmapy.measure.channel import QUEUE_SIZES, Channel
+from rdmapy.verbs.domain import ProtectionDomain
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -68,9 +71,9 @@ class Server:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) < self.MOST_CLIENTS:
             thread = threading.Thread(target=self._serve_and_close, args=(request,), daemon=True)
+            self._threads.append(thread)  # first, so that an interrupt cannot hide it from `close`
             with contextlib.suppress(RuntimeError):  # the host allows no more threads
                 thread.start()
-                self._threads.append(thread)
                 return
         request.reject(b"too many clients")
 
@@ -86,13 +89,17 @@ class Server:
             self._on_leave(visit)
 
     @contextlib.contextmanager
-    def _holding(self, session: Session) -> Iterator[None]:
-        """Close `session` afterwards, and have `close` end it meanwhile."""
-        self._sessions.add(session)
+    def _accepting(
+        self, request: ConnectRequest, private_data: bytes, pd: ProtectionDomain | None = None
+    ) -> Iterator[Channel]:
+        """Closes the session afterwards, and has `close` end it meanwhile."""
+        channel = core_of(request).reply(private_data, pd, QUEUE_SIZES, Channel)
+        session = channel.session
         try:
+            self._sessions.add(session)
             if self.closed:
                 session.end("the server was stopped")
-            yield
+            yield channel
         finally:
             self._sessions.discard(session)
             session.close()
@@ -103,7 +110,8 @@ class Server:
         for session in self._sessions.copy():
             session.end("the server was stopped")
         for thread in self._threads[:]:
-            thread.join(_SECONDS_TO_STOP)
+            if thread.is_alive():
+                thread.join(_SECONDS_TO_STOP)
 
     def __enter__(self) -> Self:
         return self
