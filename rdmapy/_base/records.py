@@ -191,9 +191,18 @@ class Record:
             raise FormatError(
                 f"{cls.__name__} needs {cls.SIZE} bytes, but got {memoryview(data).nbytes}"
             ) from None
+        except ValueError:
+            cls._blame_data(data)
+            raise
+        return record
+
+    @classmethod
+    def _blame_data(cls, data: bytes | bytearray | memoryview) -> None:
+        """An error that does not come again was a signal handler's."""
+        try:
+            (cls._codec or cls._make_codec()).unpack(data)
         except ValueError as error:
             raise FormatError(f"not a valid {cls.__name__}: {error}") from None
-        return record
 
 
 def place_of(kind: type[Record], name: str) -> tuple[int, int, int]:
