@@ -8,7 +8,7 @@ import errno
 import time
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from rdmapy._base.checks import integer
 from rdmapy._base.waiting import Exchange, Signal
@@ -21,7 +21,7 @@ from rdmapy.mad import Mad
 from rdmapy.verbs.address_handle import AddressHandle, Destination
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import LinkLayer, Opcode
-from rdmapy.verbs.handle import handle_of, insist, quiet
+from rdmapy.verbs.handle import Handle, handle_of, insist, quiet
 from rdmapy.verbs.path import Path, as_gid
 from rdmapy.verbs.port import Gid, Port
 from rdmapy.verbs.requests import datagram_operands
@@ -33,12 +33,15 @@ Ask: TypeAlias = Callable[[Path, Mad, float], Exchange[Message]]
 
 _REMEMBERED = 1024
 _LAST_UNICAST_LID = 0xBFFF
+_LAST_QP = 0xFFFFFE
 
 
-class Route(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
     """A destination, encoded once for all the sends to it."""
 
-    address_handle: AddressHandle
+    address_handle: AddressHandle  # which would close if it were dropped
+    handle: Handle
     options: tuple[int, ...]
 
 
@@ -87,12 +90,14 @@ class AddressBook:
             signal.notify()
 
     def known(self, address: Address, qp_number: int) -> Route | None:
+        if type(address) is str and type(qp_number) is int and 0 < qp_number <= _LAST_QP:
+            return self._known.get((address, qp_number))
         if not isinstance(address, Address) or isinstance(address, bool):
             raise TypeError(
                 "the destination must be a host, an IP address, a GID, a LID or a Path, "
                 f"not {type(address).__name__}"
             )
-        return self._known.get((address, integer("qp_number", qp_number, 1, 0xFFFFFE)))
+        return self._known.get((address, integer("qp_number", qp_number, 1, _LAST_QP)))
 
     def resolve(
         self, address: Address, qp_number: int, ask: Ask, deadline: float
@@ -141,11 +146,16 @@ class AddressBook:
                 self.forget_all()
             # Hardware puts the queue pair's own Q_Key in place of a controlled one: the same.
             operands = datagram_operands(Destination(handle, qp_number, self._qkey))
-            route = self._known[key] = Route(handle, (Opcode.SEND, 0, 0, *operands))
+            route = self._known[key] = Route(
+                handle, handle_of(handle), (Opcode.SEND, 0, 0, *operands)
+            )
             return route
         finally:
-            self._resolving.discard(key)
-            insist(self._resolved.notify)
+            insist(self._stop_resolving, key)
+
+    def _stop_resolving(self, key: tuple[Address, int]) -> None:
+        self._resolving.discard(key)
+        self._resolved.notify()
 
     def _find_path(self, address: Address, ask: Ask, deadline: float) -> Exchange[Path]:
         device = self._pd.device

@@ -7,12 +7,13 @@ any point: `advance` finishes what was left.
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, cast
+from typing import cast
 
 from rdmapy._base.checks import unsigned
 from rdmapy._base.core import core_of
@@ -42,11 +43,13 @@ _SHORTEST_STREAM = 1024
 _DATAGRAM_SIZE = GRH_SIZE + Mad.SIZE
 
 
-class Lane(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Lane:
     """One entry of the table in use. Only with no shared receive queue has it its own `memory`."""
 
     partition: Partition
     qp: QueuePair
+    sends: WorkQueue
     receives: ReceiveRing
     memory: Buffer | None
 
@@ -96,9 +99,13 @@ class FanOut:
         # A send ring takes messages of up to a quarter of its size.
         self._sends = SendRing(None, quiet(pd.allocate(max(send_depth, 4) * Mad.SIZE)))
         self._srq = None
+        # Waits in C for an arrival, and not for the completions of sends. Needs no guard.
+        self.linger: Callable[[float], object] = lambda deadline: None
         if limits.max_srq_wr:
             self._srq = quiet(pd.create_srq(self._cq, max_recv_wr=self._recv_depth))
+            self._shared_health = core_of(self._srq).health
             self._shared, _ = self._receive_ring(core_of(self._srq))
+            self.linger = self._shared.linger
 
     def _receive_ring(self, queue: WorkQueue) -> tuple[ReceiveRing, Buffer]:
         memory = quiet(self.pd.allocate(self._recv_depth * _DATAGRAM_SIZE))
@@ -132,22 +139,29 @@ class FanOut:
     ) -> None:
         """Post a datagram whose completion is reported."""
         self.advance()
-        lane = self.lane_for(pkey, pkey_index)
-        self._post(lane, route, packed, Entry(lane.partition, context, reported=True))
+        self.post(self.lane_for(pkey, pkey_index), route, packed, context, reported=True)
 
-    def try_post(self, pkey: int, pkey_index: int, route: Route, packed: bytes) -> Entry | None:
-        """Post one whose completion is not. None means that a send in flight has to make room."""
+    def post_like(self, pkey: int, pkey_index: int, route: Route, packed: bytes) -> Entry | None:
         self.advance()
-        lane = self.lane_like(pkey, pkey_index)
-        if self.order.waiting and self.order.full:
-            return None
-        return self._post(lane, route, packed, Entry(lane.partition, None, reported=False))
+        return self.post(self.lane_like(pkey, pkey_index), route, packed)
 
-    def _post(self, lane: Lane, route: Route, packed: bytes, entry: Entry) -> Entry:
+    def post(
+        self,
+        lane: Lane,
+        route: Route,
+        packed: bytes,
+        context: object = None,
+        *,
+        reported: bool = False,
+    ) -> Entry | None:
+        """Once after each `advance`. An unreported send gets None if it has to wait for room."""
+        order = self.order
+        if not reported and order.waiting and order.full:
+            return None
         self.sorter.forget_oldest()
-        held, queue = handle_of(route.address_handle), core_of(lane.qp).send
-        request = (_SEND, packed, None, SIGNALED, route.options, held, None, queue)
-        self.order.add(entry)
+        entry = Entry(lane.partition, context, reported)
+        request = (_SEND, packed, None, SIGNALED, route.options, route.handle, None, lane.sends)
+        order.add(entry)
         # Called from C, so that no signal handler runs between the post and its record.
         entry.posted += filter(None, itertools.starmap(self._sends.post, (request,)))
         if not entry.posted:
@@ -159,11 +173,9 @@ class FanOut:
         if self._retiring:
             self._close_retired()
         self._take_finished()
-        if self._srq is not None and not self.breakdown:
-            self.breakdown = core_of(self._srq).health.reason
-        if self.breakdown:
+        if breakdown := self.breakdown or (self._srq and self._shared_health.reason):
             handle_of(self._cq).check_open()
-            raise VerbsError(f"{self.name} has stopped: {self.breakdown}", errno=errno.EIO)
+            raise VerbsError(f"{self.name} has stopped: {breakdown}", errno=errno.EIO)
         while self._suspects or self._examining:
             self._examining |= self._suspects
             self._suspects.clear()
@@ -192,17 +204,19 @@ class FanOut:
             return taken()
         if work.length < _DATAGRAM_SIZE:
             return self.sorter.discard("short", taken)
-        details, datagram = core_of(work).details(work), cast(Buffer, work.buffer).view.tobytes()
+        if work.context is None:  # the ring posts the same work on the same bytes each time
+            view = cast(Buffer, work.buffer).view
+            work.context = view[:GRH_SIZE], view[GRH_SIZE:]
+        details, (header, payload) = core_of(work).details(work), work.context
         lane = self._by_qp.get(details.qp_number)
-        if lane is None or not (source := self.senders.path_to(lane.qp, work, details, datagram)):
+        if lane is None or not (source := self.senders.path_to(lane.qp, work, details, header)):
             return self.sorter.discard("stray", taken)
-        message = Message(
-            mad=Mad.unpack(datagram[GRH_SIZE:]),
-            pkey=lane.partition.pkey,
-            pkey_index=lane.partition.pkey_index,
-            source=source,
-            source_qp=details.source_qp,
-        )
+        # A frozen dataclass's own constructor would be a tenth of the cost of a request.
+        message = object.__new__(Message)
+        fields, partition = message.__dict__, lane.partition
+        fields["mad"] = Mad.unpack(payload)
+        fields["pkey"], fields["pkey_index"] = partition.pkey, partition.pkey_index
+        fields["source"], fields["source_qp"] = source, details.source_qp
         return self.sorter.sort(message, taken)
 
     def _recover(self, lane: Lane) -> None:
@@ -282,7 +296,7 @@ class FanOut:
             qp.close()
             raise
         partition = Partition(pkey=pkey, pkey_index=index, qp_number=qp.number)
-        return Lane(partition, qp, receives, memory)
+        return Lane(partition, qp, core.send, receives, memory)
 
     def _suspect(self, qp_number: int) -> None:
         """In any thread, without the guard."""

@@ -25,7 +25,9 @@ class Guard:
 
     def run(self, step: Callable[..., _T], *arguments: object) -> _T:
         """Not a context manager, since an interrupt can skip an `__exit__` written in Python."""
-        with self._handle, self.lock:
+        with self.lock:
+            if self._handle.closed:
+                raise self._handle.closed_error()
             if self._busy:
                 raise Reentered(
                     f"the {self._handle.name} is in the middle of a call that this one interrupted"

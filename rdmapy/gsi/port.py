@@ -10,15 +10,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from rdmapy._base.checks import instance, integer, unsigned
 from rdmapy._base.core import core_of
-from rdmapy._base.waiting import Exchange, blocking, deadline_after
+from rdmapy._base.waiting import Exchange, blocking, blocking_form_of, deadline_after
 from rdmapy.errors import ClosedError, RdmaError, RdmaUnavailable, TimedOut
 from rdmapy.gsi.addresses import Address, AddressBook
 from rdmapy.gsi.fan_out import FanOut
 from rdmapy.gsi.guard import Guard, Reentered
-from rdmapy.gsi.port_core import DEFAULT_RETRIES, PortCore
+from rdmapy.gsi.port_core import DEFAULT_RETRIES, PortCore, Request
 from rdmapy.gsi.records import GSI_QKEY, GSI_QP, GsiStats, Message, Partition, SendCompletion
 from rdmapy.gsi.table import valid_entries
 from rdmapy.mad import Mad
@@ -86,7 +87,8 @@ class GsiPort(Resource):
         self._refreshing = Guard(queues.handle)
         self._queues, self._handle = queues, queues.handle
         try:
-            self._refreshing.run(self._open, len(table), entries, qkey)
+            with self._handle:
+                self._refreshing.run(self._open, len(table), entries, qkey)
         except BaseException:
             self._handle.close()
             raise
@@ -135,14 +137,20 @@ class GsiPort(Resource):
         """
         # A nested call is refused here, before it can wait for a thread that waits for the guard.
         self._queues.guard.run(lambda: None)
-        self._refreshing.run(self._refresh)
+        with self._handle:
+            self._refreshing.run(self._refresh)
 
     def _refresh(self) -> None:
         self._refresh_is_due = False
         # Stopping half way would leave a partition that has moved with no queue pair.
         insist(self._queues.follow, valid_entries(self._read_table()))
 
-    @blocking
+    def _request(
+        self, to: Address, mad: Mad, *, deadline: float, **options: Any
+    ) -> Exchange[Message]:
+        return self._core.request(Request(to, mad, **options), deadline)
+
+    @blocking_form_of(_request)
     def request(
         self,
         to: Address,
@@ -153,7 +161,7 @@ class GsiPort(Resource):
         qp_number: int = GSI_QP,
         retries: int = DEFAULT_RETRIES,
         timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> Exchange[Message]:
+    ) -> Message:
         """Send `mad`, and return the response. Look at its `mad.status`.
 
         A `transaction_id` of 0 is replaced by a fresh one. The other arguments are as in `send`.
@@ -167,7 +175,8 @@ class GsiPort(Resource):
             TimedOut: no response came.
         """
         deadline = deadline_after(timeout)
-        return self._core.request(to, mad, pkey, pkey_index, qp_number, retries, deadline)
+        request = Request(to, mad, pkey, pkey_index, qp_number, retries)
+        return self._core.request_blocking(request, deadline)
 
     @blocking
     def send(

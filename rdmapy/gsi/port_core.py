@@ -8,7 +8,7 @@ import time
 
 from rdmapy._base.checks import instance, unsigned
 from rdmapy._base.records import place_of
-from rdmapy._base.waiting import Exchange
+from rdmapy._base.waiting import Exchange, run
 from rdmapy.errors import CompletionError, TimedOut
 from rdmapy.gsi.addresses import Address, AddressBook, Route, describe
 from rdmapy.gsi.fan_out import FanOut
@@ -23,10 +23,42 @@ from rdmapy.verbs.path import Path
 
 DEFAULT_RETRIES = 7
 _RETRY_SECONDS_WITHOUT_TIMEOUT = 1.0
+_LINGER_SECONDS = 0.001
 
 _ID = struct.Struct(">Q")
 _ID_START = place_of(Mad, "transaction_id")[0]
 _ID_END = _ID_START + _ID.size
+
+
+class Request:
+    """The arguments of one, and how far it has got. `partition` is set with its transaction."""
+
+    __slots__ = (
+        "begun", "mad", "packed", "partition", "pkey", "pkey_index", "qp_number", "route", "to",
+        "tries",
+    )  # fmt: skip
+
+    partition: Partition
+    route: Route
+
+    def __init__(
+        self,
+        to: Address,
+        mad: Mad,
+        pkey: int | None = None,
+        pkey_index: int | None = None,
+        qp_number: int = GSI_QP,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self.packed = (mad if type(mad) is Mad else instance("mad", mad, Mad)).pack()
+        if mad.is_response:
+            raise ValueError(f"method {mad.method:#x} is a response, which nothing would answer")
+        if type(retries) is not int or retries >> 16:
+            retries = unsigned("retries", retries, 16)
+        self.tries = 1 + retries
+        self.to, self.mad, self.qp_number = to, mad, qp_number
+        self.pkey, self.pkey_index = pkey, pkey_index
+        self.begun: list[Transaction] = []
 
 
 class PortCore:
@@ -44,50 +76,69 @@ class PortCore:
         )
 
     def _ask(self, to: Path, mad: Mad, deadline: float) -> Exchange[Message]:
-        return self.request(to, mad, None, None, GSI_QP, DEFAULT_RETRIES, deadline)
+        return self.request(Request(to, mad), deadline)
 
-    def request(
-        self,
-        to: Address,
-        mad: Mad,
-        pkey: int | None,
-        pkey_index: int | None,
-        qp_number: int,
-        retries: int,
-        deadline: float,
-    ) -> Exchange[Message]:
-        packed = instance("mad", mad, Mad).pack()
-        if mad.is_response:
-            raise ValueError(f"method {mad.method:#x} is a response, which nothing would answer")
-        queues, tries = self._queues, 1 + unsigned("retries", retries, 16)
-        chosen, sorter, guard = self.choose(pkey, pkey_index), queues.sorter, queues.guard
-        pkey, pkey_index = chosen.pkey, chosen.pkey_index
-        route = yield from self.route(to, qp_number, deadline)
-        begun: list[Transaction] = []
+    def request(self, request: Request, deadline: float) -> Exchange[Message]:
+        self.choose(request.pkey, request.pkey_index)  # resolving is slow, and would hide that
+        route = yield from self.route(request.to, request.qp_number, deadline)
         try:
-            transaction = guard.run(sorter.begin, mad, pkey, begun)
-            packed = packed[:_ID_START] + _ID.pack(transaction.id) + packed[_ID_END:]
-            for sent in range(1, tries + 1):
-                yield from self._post(pkey, pkey_index, route, packed, deadline)
-                sorter.counts["retries"] += sent > 1
-                due, now = _next_try(tries - sent + 1, deadline), -math.inf
-                while now < due:
-                    yield queues.signal, due
-                    guard.run(queues.advance)
-                    if transaction.response is not None:
-                        return transaction.response
-                    with guard.lock:
-                        queues.lane_like(pkey, pkey_index)  # raises if the partition has gone
-                    now = time.monotonic()
-                if now >= deadline:
-                    break
+            posted = self._queues.guard.run(self._begin, request, route)
+            return (yield from self._response(request, posted, deadline))
         finally:
-            if begun:
-                insist(sorter.end, begun[0])
-        sorter.counts["timeouts"] += 1
-        self._addresses.forget(to, qp_number)  # the peer's LID or MAC address may have changed
+            if request.begun:
+                insist(self._queues.sorter.end, request.begun[0])
+
+    def request_blocking(self, request: Request, deadline: float) -> Message:
+        """`request`, with no exchange if the address is known and the response comes quickly."""
+        queues = self._queues
+        if (route := self._addresses.known(request.to, request.qp_number)) is None:
+            return run(self.request(request, deadline))
+        try:
+            posted = queues.guard.run(self._begin, request, route)
+            transaction = request.begun[0]
+            if posted:
+                # Briefly, since it does not notice all that `_response` does.
+                soon = time.monotonic() + _LINGER_SECONDS
+                queues.linger(soon if soon < deadline else deadline)
+                queues.guard.run(queues.advance)
+            return transaction.response or run(self._response(request, posted, deadline))
+        finally:
+            if request.begun:
+                insist(queues.sorter.end, request.begun[0])
+
+    def _begin(self, request: Request, route: Route) -> bool:
+        """Open the transaction. Returns whether there was room to post the first try."""
+        queues, packed = self._queues, request.packed
+        queues.advance()
+        lane = queues.lane_for(request.pkey, request.pkey_index)
+        transaction = queues.sorter.begin(request.mad, lane.partition.pkey, request.begun)
+        request.packed = packed[:_ID_START] + _ID.pack(transaction.id) + packed[_ID_END:]
+        request.partition, request.route = lane.partition, route
+        return queues.post(lane, route, request.packed) is not None
+
+    def _response(self, request: Request, posted: bool, deadline: float) -> Exchange[Message]:
+        queues, counts, (transaction,) = self._queues, self._queues.sorter.counts, request.begun
+        pkey, pkey_index = request.partition.pkey, request.partition.pkey_index
+        for sent in range(1, request.tries + 1):
+            if sent > 1 or not posted:
+                yield from self._post(pkey, pkey_index, request.route, request.packed, deadline)
+                counts["retries"] += sent > 1
+            due, now = _next_try(request.tries - sent + 1, deadline), -math.inf
+            while now < due:
+                yield queues.signal, due
+                queues.guard.run(queues.advance)
+                if transaction.response is not None:
+                    return transaction.response
+                with queues.guard.lock:
+                    queues.lane_like(pkey, pkey_index)  # raises if the partition has gone
+                now = time.monotonic()
+            if now >= deadline:
+                break
+        counts["timeouts"] += 1
+        # The peer's LID or MAC address may have changed.
+        self._addresses.forget(request.to, request.qp_number)
         raise TimedOut(
-            f"{describe(to)} did not respond in time on P_Key {pkey:#06x}, to "
+            f"{describe(request.to)} did not respond in time on P_Key {pkey:#06x}, to "
             f"{sent} {'try' if sent == 1 else 'tries'}. {self._explain_silence(pkey)}"
         )
 
@@ -118,7 +169,7 @@ class PortCore:
         self, pkey: int, pkey_index: int, route: Route, packed: bytes, deadline: float
     ) -> Exchange[Entry]:
         queues = self._queues
-        while not (entry := queues.guard.run(queues.try_post, pkey, pkey_index, route, packed)):
+        while not (entry := queues.guard.run(queues.post_like, pkey, pkey_index, route, packed)):
             if time.monotonic() >= deadline:
                 raise TimedOut(f"the send ring of {queues.name} stayed full; raise send_depth")
             yield queues.signal, deadline

@@ -21,7 +21,7 @@ class Entry:
 
     __slots__ = ("completed", "context", "partition", "posted", "reported", "status")
 
-    def __init__(self, partition: Partition, context: Any, *, reported: bool) -> None:
+    def __init__(self, partition: Partition, context: Any, reported: bool) -> None:
         self.partition = partition
         self.context = context
         self.reported = reported
@@ -48,7 +48,7 @@ class SendOrder:
         return len(self.waiting) + len(self.unread) >= self.capacity
 
     def add(self, entry: Entry) -> None:
-        if self.full:
+        if (self.waiting or self.unread) and self.full:
             raise QueueFull(
                 f"cannot send: all {self.capacity} places of the send ring are taken, "
                 f"{len(self.waiting)} by sends in flight and {len(self.unread)} by completions "

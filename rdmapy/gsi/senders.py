@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
+import struct
 from typing import TYPE_CHECKING
 
 from rdmapy.errors import AddressError
 from rdmapy.verbs.path import Path
 from rdmapy.verbs.queue_pair import QueuePair
-from rdmapy.verbs.work import GRH_SIZE, Work
+from rdmapy.verbs.work import Work
 
 if TYPE_CHECKING:
     from rdmapy._native.objects import Details
 
 _REMEMBERED = 1024
-
-
-def route_of(datagram: bytes) -> bytes:
-    """What the way back depends on, of the header in front of a datagram."""
-    # RoCE v2 over IPv4 has its header in the last 20 bytes, with a new id and checksum each time.
-    if datagram[0] >> 4 != 6 and datagram[20] == 0x45:
-        return datagram[20:22] + datagram[28:30] + datagram[32:GRH_SIZE]
-    return datagram[:GRH_SIZE]
+# RoCE v2 over IPv4 has its header in the last 20 bytes. This leaves out what differs each time.
+_IPV4_ROUTE = struct.Struct("20x2s6x2s2x8s")
 
 
 class Senders:
@@ -31,10 +26,14 @@ class Senders:
         """In any thread. A path that is being found meanwhile goes into the old dictionary."""
         self._paths = {}
 
-    def path_to(self, qp: QueuePair, work: Work, details: Details, datagram: bytes) -> Path | None:
+    def path_to(
+        self, qp: QueuePair, work: Work, details: Details, header: memoryview
+    ) -> Path | None:
         """None if there is no way back."""
-        link = (details.flags, details.source_lid, details.service_level, details.path_bits)
-        paths, key = self._paths, (route_of(datagram), link)
+        is_ipv4 = header[20] == 0x45 and header[0] >> 4 != 6
+        route = _IPV4_ROUTE.unpack_from(header) if is_ipv4 else header.tobytes()
+        key = (route, details.flags, details.source_lid, details.service_level, details.path_bits)
+        paths = self._paths
         if (path := paths.get(key)) is None:
             if len(paths) >= _REMEMBERED:
                 paths.clear()
