@@ -32,15 +32,18 @@ def in_the_library(frame):
     return frame is not None
 
 
-def interrupted(point, call, kind=Alarm):
+def interrupted(point, call, kind=Alarm, *, instead=None):
     """Run `call` with a signal at its inner call number `point`, from 1.
 
     Returns whether it had that many, and its result, or `kind` if that was raised.
+    With `instead`, the handler calls that and raises nothing.
     """
     calls, sender, result = 0, _Sender(), kind
 
     def handler(_, frame):
-        if in_the_library(frame):
+        if instead is not None:
+            instead()
+        elif in_the_library(frame):
             raise kind
 
     def count(frame, event, argument):
