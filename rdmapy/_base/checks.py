@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -80,3 +82,13 @@ def _ctype_holds_pointers(kind: Any, ctypes: Any) -> bool:
         fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
         return any(_ctype_holds_pointers(field[1], ctypes) for field in fields)
     return not issubclass(kind, ctypes._SimpleCData) or kind._type_ in "OPXzZ"
+
+
+@contextlib.contextmanager
+def ignoring_system_errors() -> Iterator[None]:
+    """Suppress the failure of a system call, but not a signal handler's TimeoutError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise

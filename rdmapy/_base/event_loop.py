@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import collections
-import contextlib
 import functools
 import heapq
 import itertools
@@ -19,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from rdmapy._base.checks import ignoring_system_errors
 from rdmapy._base.waiting import Waker
 
 _LONGEST_SLEEP = 3600.0
@@ -60,7 +60,7 @@ class EventLoop:
     def unwatch(self, fd: int) -> None:
         """Undo `watch`, before `fd` is closed. A call that has begun still finishes."""
         if fd in self._readers:
-            with contextlib.suppress(OSError):
+            with ignoring_system_errors():
                 self._epoll.unregister(fd)
             self._readers.pop(fd, None)
 

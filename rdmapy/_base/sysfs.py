@@ -6,6 +6,8 @@ import os
 import socket
 from typing import NamedTuple
 
+from rdmapy._base.checks import ignoring_system_errors
+
 DEVICES = "/sys/class/infiniband"
 VERBS = "/sys/class/infiniband_verbs"
 INTERFACES = "/sys/class/net"
@@ -13,18 +15,15 @@ INTERFACES = "/sys/class/net"
 
 def read(path: str) -> str:
     """Empty if it cannot be read: attributes come and go with the state of a device."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.readall()).strip()
-    except OSError:
-        return ""
+    with ignoring_system_errors(), open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.readall()).strip()
+    return ""
 
 
 def entries(folder: str) -> list[str]:
-    try:
+    with ignoring_system_errors():
         return sorted(os.listdir(folder))
-    except OSError:
-        return []
+    return []
 
 
 def device_names() -> list[str]:

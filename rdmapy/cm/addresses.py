@@ -8,6 +8,7 @@ import os
 import socket
 
 from rdmapy._base import sysfs
+from rdmapy._base.checks import ignoring_system_errors
 from rdmapy._base.host import (
     Diagnosis,
     diagnose_no_address,
@@ -125,7 +126,7 @@ def _interface_of(address: Address) -> str | None:
 
 def _interface_towards(host: str) -> str | None:
     """The interface of the address that the routing table picks. No packet is sent."""
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring_system_errors(), contextlib.suppress(ValueError):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(socket.getaddrinfo(host, 9, family, flags=socket.AI_NUMERICHOST)[0][4])

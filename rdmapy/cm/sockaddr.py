@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rdmapy._base.checks import instance, unsigned
+from rdmapy._base.checks import ignoring_system_errors, instance, unsigned
 from rdmapy._base.waiting import Exchange, Signal, until
 from rdmapy._native import Pointer, check, ffi, lib
 from rdmapy.errors import AddressError, TimedOut
@@ -32,10 +32,9 @@ class Address(NamedTuple):
     def host(self) -> str:
         if not self.zone or not self.ip.is_link_local:
             return str(self.ip)
-        try:
+        with ignoring_system_errors():
             return f"{self.ip}%{socket.if_indextoname(self.zone)}"
-        except OSError:
-            return f"{self.ip}%{self.zone}"
+        return f"{self.ip}%{self.zone}"
 
     @property
     def pair(self) -> tuple[str, int]:

@@ -6,6 +6,7 @@ import errno
 import pathlib
 from ipaddress import IPv6Address
 
+from rdmapy._base.checks import ignoring_system_errors
 from rdmapy._base.records import Record, octets, uint
 from rdmapy.errors import RouteError
 from rdmapy.mad import Mad
@@ -68,12 +69,9 @@ def path_in(response: Mad, destination: IPv6Address) -> Path:
 
 def administrator(device: str, port: int) -> Path:
     folder = pathlib.Path("/sys/class/infiniband", device, "ports", str(port))
-    try:
+    lid = level = 0
+    with ignoring_system_errors():
         lid, level = (int((folder / name).read_text(), 0) for name in ("sm_lid", "sm_sl"))
-    except OSError as error:
-        if error.errno is None:  # from a signal handler
-            raise
-        lid = level = 0
     if not lid:
         raise RouteError(
             f"port {port} of {device} knows no subnet manager to ask for the LID of a GID. "

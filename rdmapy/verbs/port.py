@@ -7,6 +7,7 @@ import errno
 import socket
 from ipaddress import IPv6Address
 
+from rdmapy._base.checks import ignoring_system_errors
 from rdmapy._native import Pointer, check, ffi, lib
 from rdmapy.verbs.enums import GidType, LinkLayer, PortState
 
@@ -95,10 +96,9 @@ def _read_gids(context: Pointer, number: int) -> tuple[Gid, ...]:
 
 
 def _gid(entry: Pointer) -> Gid:
-    try:
+    interface = None
+    with ignoring_system_errors():  # it has gone, or lives in another network namespace
         interface = socket.if_indextoname(entry.ndev_ifindex) if entry.ndev_ifindex else None
-    except OSError:
-        interface = None  # it has gone, or lives in another network namespace
     return Gid(entry.gid_index, gid_from_native(entry.gid), GidType(entry.gid_type), interface)
 
 

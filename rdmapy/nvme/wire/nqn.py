@@ -8,6 +8,7 @@ import re
 import uuid
 from pathlib import Path
 
+from rdmapy._base.checks import ignoring_system_errors
 from rdmapy.errors import FormatError
 
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
@@ -89,8 +90,6 @@ def _generated_host_id() -> uuid.UUID:
 
 
 def _first_line(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return file.readline(4096).decode("utf-8", "surrogateescape").strip()
-    except OSError:
-        return ""
+    with ignoring_system_errors(), path.open("rb") as file:
+        return file.readline(4096).decode("utf-8", "surrogateescape").strip()
+    return ""
