@@ -91,6 +91,11 @@ class EventLoop:
         """Whether the caller is on the loop's thread."""
         return self._ident == threading.get_ident()
 
+    def has_events(self) -> bool:
+        """Whether anything waits for its turn. Other threads get the GIL meanwhile."""
+        timers = self._timers
+        return bool(self._epoll.poll(0, 1) or (timers and timers[0][0] <= time.monotonic()))
+
     def join(self) -> None:
         """After `stop`, wait for `main` to return. One that has yet to begin sees `stopping`."""
         with self._running:  # an interrupted Thread.join may take a live thread for a dead one

@@ -37,7 +37,8 @@ class Tracker(objects.TrackerBase, Signal):
     def follow(self, cq: Pointer, channel_fd: int) -> None:
         self.fd = channel_fd
         # On one CPU, spinning only keeps the peer or a software device from running.
-        spin = _SPIN_NANOSECONDS if len(os.sched_getaffinity(0)) > 1 else 0
+        self.spins = len(os.sched_getaffinity(0)) > 1
+        spin = _SPIN_NANOSECONDS if self.spins else 0
         if not lib.rp_cq_init(self.native, cq, self.capacity, spin):
             raise MemoryError(f"no memory to track {self.capacity} requests")
 

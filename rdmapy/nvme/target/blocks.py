@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from rdmapy._base.records import struct_of
 from rdmapy.nvme.target.catalog import Namespace
 from rdmapy.nvme.target.controller import Controller
@@ -14,14 +12,15 @@ from rdmapy.nvme.wire.status import Status
 
 _unpack_blocks = struct_of(nvm.BlockFields, "lba", "more_blocks", "control").unpack_from
 _FORCE_UNIT_ACCESS = nvm.FORCE_UNIT_ACCESS >> 16  # `control` is the upper half of the dword
+_READ, _WRITE, _COMPARE = int(IOOpcode.READ), int(IOOpcode.WRITE), int(IOOpcode.COMPARE)
+_BLOCK_COMMANDS = {_READ, _WRITE, _COMPARE, int(IOOpcode.WRITE_ZEROES)}
 
 
 def execute(task: Task) -> None:
-    controller = task.queue.controller
+    controller, opcode = task.queue.controller, task.opcode
     assert controller is not None
     namespace = controller.subsystem.namespaces.get(task.nsid)
-    handler = _BLOCK_HANDLERS.get(task.opcode)
-    if handler is None:
+    if opcode not in _BLOCK_COMMANDS:
         _execute_without_blocks(task, controller, namespace)
         return
     if namespace is None:
@@ -30,44 +29,42 @@ def execute(task: Task) -> None:
     if lba + more_blocks >= namespace.blocks:
         raise Refusal(Status.LBA_OUT_OF_RANGE)
     size = namespace.block_size
-    syncs = control & _FORCE_UNIT_ACCESS or not controller.caches_writes
-    handler(task, namespace, lba * size, (more_blocks + 1) * size, syncs)
-
-
-def _read(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
-    task.give(namespace.storage.read, offset, length)
-    usage = namespace.usage
-    usage.reads += 1
-    usage.bytes_read += length
-
-
-def _write(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
-    def store(data: memoryview) -> None:
-        namespace.storage.write(offset, data)
+    offset, length = lba * size, (more_blocks + 1) * size
+    if opcode == _READ:
+        task.give(namespace.storage.read, offset, length)
         usage = namespace.usage
-        usage.writes += 1
-        usage.bytes_written += length
+        usage.reads += 1
+        usage.bytes_read += length
+        return
+    syncs = control & _FORCE_UNIT_ACCESS or not controller.caches_writes
+    task.place = namespace, offset, syncs
+    if opcode == _WRITE:
+        task.fetch(length, _store)
+    elif opcode == _COMPARE:
+        task.fetch(length, _compare)
+    else:
+        namespace.storage.zero(offset, length)
         if syncs:
             namespace.storage.flush()
         task.complete()
 
-    task.fetch(length, store)
 
-
-def _write_zeroes(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
-    namespace.storage.zero(offset, length)
+def _store(task: Task, data: memoryview) -> None:
+    namespace, offset, syncs = task.place
+    namespace.storage.write(offset, data)
+    usage = namespace.usage
+    usage.writes += 1
+    usage.bytes_written += len(data)
     if syncs:
         namespace.storage.flush()
     task.complete()
 
 
-def _compare(task: Task, namespace: Namespace, offset: int, length: int, syncs: int) -> None:
-    def compare(data: memoryview) -> None:
-        if bytes(namespace.storage.read(offset, length)) != bytes(data):
-            raise Refusal(Status.COMPARE_FAILURE)
-        task.complete()
-
-    task.fetch(length, compare)
+def _compare(task: Task, data: memoryview) -> None:
+    namespace, offset, _ = task.place
+    if bytes(namespace.storage.read(offset, len(data))) != bytes(data):
+        raise Refusal(Status.COMPARE_FAILURE)
+    task.complete()
 
 
 def _execute_without_blocks(
@@ -88,7 +85,7 @@ def _execute_without_blocks(
 def _manage_dataset(task: Task, namespace: Namespace) -> None:
     command = task.command
 
-    def deallocate(data: memoryview) -> None:
+    def deallocate(task: Task, data: memoryview) -> None:
         ranges = nvm.parse_ranges(command, data)
         if any(lba + blocks > namespace.blocks for lba, blocks in ranges):
             raise Refusal(Status.LBA_OUT_OF_RANGE)
@@ -100,11 +97,3 @@ def _manage_dataset(task: Task, namespace: Namespace) -> None:
     offered = command.sgl.length if command.sgl else 0
     needed = nvm.ranges_length(command)
     task.fetch(offered if needed <= offered <= 4096 else needed, deallocate)
-
-
-_BLOCK_HANDLERS: dict[int, Callable[[Task, Namespace, int, int, int], None]] = {
-    int(IOOpcode.WRITE): _write,
-    int(IOOpcode.READ): _read,
-    int(IOOpcode.COMPARE): _compare,
-    int(IOOpcode.WRITE_ZEROES): _write_zeroes,
-}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NoReturn
 
 from rdmapy.nvme.target import admin, blocks
@@ -71,7 +70,7 @@ def _invalid(field: str) -> Refusal:
 def _begin_connect(task: Task) -> None:
     if task.queue.controller is not None:
         raise Refusal(Status.COMMAND_SEQUENCE_ERROR)
-    task.fetch(ConnectData.SIZE, functools.partial(_connect, task))
+    task.fetch(ConnectData.SIZE, _connect)
 
 
 def _connect(task: Task, view: memoryview) -> None:

@@ -68,7 +68,7 @@ class Queue:
         link, active, depth, rules = self.link, self.active, self.depth, self.server.rules
         if link.stalled or len(active) >= depth:
             return
-        record, unflushed = self.server.commands.append, 0
+        record, origin, unflushed = self.server.commands.append, self.origin, 0
         for capsule in islice(link.capsules, depth):
             if len(capsule) < _COMMAND_SIZE:
                 link.flush()
@@ -81,8 +81,9 @@ class Queue:
             task.opcode, task.command_id = opcode, command_id
             task.sgl = _unpack_sgl(raw, _SGL_OFFSET)
             self.consumed += 1
-            self.heard = now = monotonic()
-            task.entry = entry = [raw, self.origin, now, None]
+            if not unflushed:
+                self.heard = monotonic()
+            task.entry = entry = [raw, origin, self.heard, None]
             record(entry)
             try:
                 if active.setdefault(command_id, task) is not task:

@@ -19,6 +19,7 @@ from rdmapy.nvme.wire.sgl import IN_CAPSULE, KEYED, KEYED_INVALIDATE, InCapsuleS
 from rdmapy.nvme.wire.status import Status
 
 if TYPE_CHECKING:
+    from rdmapy.nvme.target.catalog import Namespace
     from rdmapy.nvme.target.queue import Queue
 
 _COMMAND_SIZE = Command.SIZE
@@ -31,7 +32,7 @@ _pack_completion = struct_of(
 ).pack
 
 Read = Callable[[int, int], Data]  # gets an offset and a length
-Take = Callable[[memoryview], None]
+Take = Callable[["Task", memoryview], None]
 
 
 class Refusal(Exception):
@@ -46,16 +47,28 @@ class Task:
 
     Attributes:
         capsule: the command, and any data that came with it.
+        place: where its data goes: the namespace, the offset, and whether to flush.
         sgl: its descriptor, taken for a keyed one: address, length (as bytes), key and type.
     """
 
-    __slots__ = ("capsule", "command_id", "entry", "nsid", "opcode", "plan", "queue", "sgl")
+    __slots__ = (
+        "capsule",
+        "command_id",
+        "entry",
+        "nsid",
+        "opcode",
+        "place",
+        "plan",
+        "queue",
+        "sgl",
+    )
 
     capsule: bytes
     command_id: int
     entry: Entry
     nsid: int
     opcode: int
+    place: tuple[Namespace, int, int]
     plan: Plan | None
     queue: Queue
     sgl: tuple[int, bytes, int, int]
@@ -108,7 +121,7 @@ class Task:
         if offered != length:
             raise Refusal(Status.INVALID_SGL_LENGTH)
         data = memoryview(capsule)[end - length : end]
-        take(data if self.plan is None else self.plan.edited(data))
+        take(self, data if self.plan is None else self.plan.edited(data))
 
     def _remote(self, length: int) -> tuple[int, int, int]:
         """Raises unless the command offers exactly `length` bytes of the host's memory."""
@@ -137,7 +150,7 @@ class Task:
             elif take is None:
                 self.complete()
             else:
-                take(buffer if self.plan is None else self.plan.edited(buffer))
+                take(self, buffer if self.plan is None else self.plan.edited(buffer))
         except Exception as error:
             self.fail(error)
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable
+from time import monotonic
 
 from rdmapy._base.event_loop import EventLoop
 from rdmapy.buffers.cache import BufferCache
@@ -25,6 +26,8 @@ _log = logging.getLogger("rdmapy.nvme.target")
 # Transfers take turns at this much registered memory, which is locked and so scarce.
 _TRANSFER_BYTES = 2 << 20
 _ROUNDS_IN_A_TURN = 8
+# Waking up costs as much as serving a command, so a link polls this long while its host is busy.
+_POLL_SECONDS = 0.002
 _SEND, _WRITE, _READ = Opcode.SEND, Opcode.WRITE, Opcode.READ
 
 
@@ -58,6 +61,7 @@ class RdmaLink:
         session.on_close(self._buffers.close)
         self._transfers: collections.deque[tuple[Remote, Fill | None, Then]] = collections.deque()
         self._borrowed, self._budget = 0, _TRANSFER_BYTES
+        self._last_turn = 0.0
         self._serve: Callable[[], None] | None = None
         self._closing = contextlib.ExitStack()
         self._closing.callback(session.close)
@@ -128,6 +132,7 @@ class RdmaLink:
         tracker, serve, rounds = self._tracker, self._serve, _ROUNDS_IN_A_TURN
         if serve is None:
             return
+        polls = tracker.spins and monotonic() - self._last_turn < _POLL_SECONDS
         try:
             while rounds:
                 tracker.collect()
@@ -139,14 +144,25 @@ class RdmaLink:
                 if readable:  # only now, so that no answer waits for these system calls
                     tracker.on_readable()
                     readable = False
+                if polls:
+                    self._poll(seen)
                 # What a post or another thread has collected meanwhile raises no event.
-                if not tracker.arm() and tracker.notifications == seen:
-                    return
+                idle = tracker.notifications == seen and not tracker.arm()
+                if idle and tracker.notifications == seen:
+                    break
                 rounds -= 1
-            self.wake()
+            else:
+                self.wake()
+            self._last_turn = monotonic()
         except Exception as error:
             self.end(str(error))
             raise
+
+    def _poll(self, seen: int) -> None:
+        tracker, has_events, end = self._tracker, self._loop.has_events, monotonic() + _POLL_SECONDS
+        tracker.collect()
+        while tracker.notifications == seen and not has_events() and monotonic() < end:
+            tracker.collect()
 
     def _catch_up(self) -> None:
         session, backlog = self._session, self._backlog
