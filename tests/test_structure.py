@@ -1,6 +1,7 @@
 """The rules of the source that neither ruff nor import-linter can check."""
 
 import ast
+import re
 
 from tests.support.processes import ROOT
 
@@ -31,3 +32,10 @@ def test_no_module_imports_a_private_name_of_another():
 def test_only_core_of_is_excused_from_the_rule_on_private_members():
     excused = [str(path) for path in SOURCES if "noqa: SLF" in (ROOT / path).read_text()]
     assert excused == ["rdmapy/_base/core.py"]
+
+
+def test_only_verbs_packs_a_request_or_posts_to_the_device():
+    """Others post through a `WorkQueue` or a ring, with what `verbs.requests` has encoded."""
+    native_posts = re.compile(r"\blib\.(\w+_post\w*)|struct (rp_request|ibv_(send_wr|recv_wr|sge))")
+    users = {path.parts[1] for path in SOURCES if native_posts.search((ROOT / path).read_text())}
+    assert users <= {"verbs", "_native"}

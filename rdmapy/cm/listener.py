@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import errno
 import math
 import time
@@ -54,9 +53,7 @@ class Backlog(Signal):
 
     def next_request(self) -> ConnectRequest | None:
         self.check()
-        with contextlib.suppress(IndexError):
-            return self.requests.popleft()
-        return None
+        return self.requests.popleft() if self.requests else None
 
     def on_event(self, event: CMEvent) -> None:
         if event.listener is None:
@@ -181,7 +178,7 @@ class Listener(Resource):
             events = mailbox.events.copy()
             if not events and not connection.closed:
                 continue
-            with contextlib.suppress(ValueError):
+            if backlog in mailbox.sleepers:
                 mailbox.sleepers.remove(backlog)
             backlog.notify()  # another `accept` may now begin the next handshake
             # A disconnect counts too: if the confirmation is lost, the client may send and leave.

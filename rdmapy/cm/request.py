@@ -83,7 +83,9 @@ class PendingRequest:
                 made = prepare(session)
                 session.accept(data)
             except BaseException:
-                lib.rdma_reject(native, failure_data, failure_length)
+                # After a reject the kernel goes on repeating a reply, and closing waits a minute.
+                if self.id.unanswered:
+                    lib.rdma_reject(native, failure_data, failure_length)
                 session.close()
                 raise
         return made

@@ -25,6 +25,8 @@ class Guard:
 
     def run(self, step: Callable[..., _T], *arguments: object) -> _T:
         """Not a context manager, since an interrupt can skip an `__exit__` written in Python."""
+        if self._handle.closed:  # after a fork, the lock's holder may be gone
+            raise self._handle.closed_error()
         with self.lock:
             if self._handle.closed:
                 raise self._handle.closed_error()

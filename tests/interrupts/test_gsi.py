@@ -2,16 +2,17 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import itertools
-import random
+import os
 import signal
+import sys
+import threading
 
 import pytest
 
 import rdmapy
 from rdmapy import QPState, gsi
 from tests.support.gsi import GET, Peer, Table, numbered, qp_of, response_to
-from tests.support.interrupts import Alarm, in_the_library, interrupted
+from tests.support.interrupts import INTERRUPTED, Alarm, Sweep, real_alarms
 from tests.support.resources import no_leaks
 
 pytestmark = [
@@ -25,17 +26,10 @@ pytestmark = [
 KINDS = (KeyboardInterrupt, TimeoutError, ValueError)
 
 
-def sweep(call, kinds=KINDS, step=1):
-    """Interrupts `call` at each of its points, with each kind. Yields its result, or None.
-
-    A call that makes native objects is slow and has hundreds of points, so it takes a `step`.
-    """
-    for point in itertools.count(1, step):
-        for kind in kinds:
-            reached, result = interrupted(point, call, kind)
-            yield None if result is kind else result
-        if not reached:
-            return
+def sweep(call, **options):
+    """Interrupts `call` at each of its points. Yields its result, or None."""
+    for attempt in Sweep(**{"kinds": KINDS, **options}):
+        yield None if (result := attempt(call)) is INTERRUPTED else result
 
 
 @pytest.fixture
@@ -68,7 +62,7 @@ def test_a_request_leaves_no_transaction_open_and_no_place_taken(port, rdma_addr
 
 def test_a_request_to_a_new_address_leaves_it_resolvable(port, rdma_address):
     path = rdmapy.Path(gid=rdma_address)
-    for _ in sweep(lambda: port.request(path, GET, retries=0), [Alarm], step=7):
+    for _ in sweep(lambda: port.request(path, GET, retries=0), kinds=[Alarm]):
         assert port.request(path, GET, retries=0).mad.is_response
         port._addresses.forget_all()
         port._queues.senders.forget_all()
@@ -125,14 +119,14 @@ def test_a_reply_leaves_at_most_once_and_gives_its_place_back(port, peer):
 
 def test_a_recovery_is_finished_by_the_next_call(port, rdma_address):
     qp_of(port, 0).modify(state=QPState.ERROR)
-    for _ in sweep(port.poll_sends, [Alarm], step=2):
+    for _ in sweep(port.poll_sends):
         assert port.request(rdma_address, GET, retries=0).mad.is_response
         qp_of(port, 0).modify(state=QPState.ERROR)
 
 
 def test_a_partition_that_moves_never_goes_missing(port, table, rdma_address):
     table[:] = [0, 0xFFFF]
-    for _ in sweep(port.refresh, [Alarm], step=3):
+    for _ in sweep(port.refresh):
         table[:] = [0, 0xFFFF] if port.request(rdma_address, GET).pkey_index == 0 else [0xFFFF, 0]
     assert len(port._queues.signal.users) == 2  # its queue pair and the shared queue
 
@@ -142,11 +136,11 @@ def test_opening_and_closing_leave_nothing_behind(rdma_device, table):
         return gsi.GsiPort(rdma_device, pkey_table=table, send_depth=1, recv_depth=1)
 
     with no_leaks():
-        for port in sweep(open_port, [Alarm], step=5):
+        for port in sweep(open_port, kinds=[Alarm], skip="verbs"):
             if port:
                 port.close()
         ports = [open_port()]
-        for _ in sweep(lambda: ports[-1].close(), [Alarm]):
+        for _ in sweep(lambda: ports[-1].close()):
             ports[-1].close()
             ports.append(open_port())
         ports[-1].close()
@@ -164,13 +158,9 @@ def test_a_call_from_a_signal_handler_works_or_is_refused(port, rdma_address):
         except RuntimeError:
             outcomes.add("refused")
 
-    for point in itertools.count(1):
-        reached, response = interrupted(
-            point, lambda: port.request(rdma_address, numbered(1), retries=0), instead=nested
-        )
+    request = functools.partial(port.request, rdma_address, numbered(1), retries=0)
+    for response in sweep(request, handler=nested):
         assert response.mad.attribute_modifier == 1
-        if not reached:
-            break
     assert outcomes == {2, "refused"}
     assert port.stats.sent == port.stats.received
 
@@ -178,40 +168,43 @@ def test_a_call_from_a_signal_handler_works_or_is_refused(port, rdma_address):
 def test_a_signal_handler_may_close_the_port(rdma_device, rdma_address, table):
     path = rdmapy.Path(gid=rdma_address)
     with no_leaks():
-        for point in itertools.count(1, 2):
+        for attempt in Sweep(handler=lambda: port.close()):
             with gsi.GsiPort(rdma_device, pkey_table=table, send_depth=1, recv_depth=1) as port:
                 port.request(path, GET)
-                request = functools.partial(port.request, path, GET)
                 with contextlib.suppress(rdmapy.ClosedError):
-                    if not interrupted(point, request, instead=port.close)[0]:
-                        break
+                    attempt(functools.partial(port.request, path, GET))
 
 
 def test_a_real_timer_loses_and_repeats_nothing(port, rdma_address):
-    def handler(_, frame):
-        if in_the_library(frame):
-            raise Alarm
-
     def despite_alarms(call):
-        longest = 0
-        while True:
-            longest += 5e-4
-            try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, longest))
-                return call()
-            except Alarm:
-                pass
+        for _ in range(20):
+            if (result := attempt(call)) is not INTERRUPTED:
+                return result
+        return call()
 
-    before = signal.signal(signal.SIGALRM, handler)
-    left = signal.setitimer(signal.ITIMER_REAL, 0)  # of the test's own time limit
-    try:
+    with real_alarms() as attempt:
         for number in range(1, 40):
-            signal.setitimer(signal.ITIMER_REAL, 0)
             port.send(rdma_address, dataclasses.replace(GET, transaction_id=number), context=number)
             (done,) = despite_alarms(lambda: port.wait_sends(timeout=5))
             message = despite_alarms(lambda: port.receive(timeout=5))
             assert done.context == message.mad.transaction_id == number
             despite_alarms(lambda: port.request(rdma_address, GET))
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *left)
-        signal.signal(signal.SIGALRM, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_does_not_wait_for_a_lock_that_its_parent_held(port):
+    held, forked = threading.Event(), threading.Event()
+    guard = port._queues.guard
+    holder = threading.Thread(target=guard.run, args=[lambda: (held.set(), forked.wait())])
+    holder.start()
+    held.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        try:
+            port.poll_sends()
+        finally:
+            os._exit(sys.exc_info()[0] is not rdmapy.ClosedError)
+    forked.set()
+    holder.join()
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,10 +1,9 @@
 import gc
-import itertools
 
 import pytest
 
 from rdmapy.ping.client import Client
-from tests.support.interrupts import Alarm, interrupted
+from tests.support.interrupts import INTERRUPTED, Sweep
 from tests.support.ping import our_server
 from tests.support.resources import no_leaks
 
@@ -17,9 +16,7 @@ def test_an_interrupted_client_leaves_no_session(rdma_address):
 
     with no_leaks(), our_server(rdma_address) as server:
         visit()
-        for point in itertools.count(1, 37):  # connecting is too slow to try every point
-            reached, seconds = interrupted(point, visit)
-            if not reached:
-                break
-        assert seconds is not Alarm
+        for attempt in Sweep(skip=("verbs", "cm", "buffers", "_base")):
+            seconds = attempt(visit)
+        assert seconds is not INTERRUPTED
         gc.collect()

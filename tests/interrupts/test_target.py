@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import os
 import textwrap
 import threading
@@ -11,7 +10,7 @@ import pytest
 
 import rdmapy
 from rdmapy import nvme
-from tests.support.interrupts import Alarm, interrupted
+from tests.support.interrupts import Alarm, Sweep
 from tests.support.nvme_target import connect
 from tests.support.processes import PYTHON, run, wait_until
 from tests.support.resources import no_leaks
@@ -24,17 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 def sweep(attempt):
     """`attempt` gets a function that runs a call, with a signal at the next point each time."""
-    for point in itertools.count(1):
-        reached = []
-
-        def interrupt(call, point=point, reached=reached):
-            found, result = interrupted(point, call, Alarm if point % 2 else KeyboardInterrupt)
-            reached.append(found)
-            return result
-
+    for interrupt in Sweep(kinds=(KeyboardInterrupt, Alarm)):
         attempt(interrupt)
-        if not any(reached):
-            return
 
 
 def threads():
@@ -64,6 +54,8 @@ def test_starting_and_stopping_can_be_repeated(scripted_target, step):
         if step in ("stop", "close"):
             target.start()
         interrupt(getattr(target, step))
+        with contextlib.suppress(rdmapy.ClosedError):
+            assert target.namespaces[0].read(0) == bytes(512)
         if not target.closed:
             target.start()
             with pytest.raises(rdmapy.AddressError):

@@ -18,7 +18,8 @@ class Alarm(Exception):
 
 
 INTERRUPTED = object()
-_FINALIZERS = ("__del__", "_dropped", "remove", "_remove")  # the last two are weakref's
+_FINALIZERS = ("__del__", "_dropped")
+_WEAKREF_CALLBACKS = ("remove", "_remove")
 
 
 class _Sender:
@@ -83,7 +84,7 @@ class Sweep:
     def __init__(self, *, handler=None, only="", skip=(), kinds=(KeyboardInterrupt, TimeoutError)):
         self._only = f"{PACKAGE}/{only}"
         self._skip = tuple(f"{PACKAGE}/{part}" for part in ([skip] if type(skip) is str else skip))
-        self._seen, self._found_new, self._found_any = set(), True, False
+        self._seen, self._found_new, self._interrupted = set(), True, False
         self._kinds = itertools.cycle(kinds)
         self._handler = handler
 
@@ -91,7 +92,7 @@ class Sweep:
         while self._found_new:
             self._found_new = False
             yield self._attempt
-        assert self._found_any, "the call never reached the library"
+        assert self._interrupted, "the call was never interrupted"
 
     def _attempt(self, call):
         sender, raised, seen, only, skip = _Sender(), [], self._seen, self._only, self._skip
@@ -99,6 +100,7 @@ class Sweep:
         def handler(_, frame):
             if not in_the_library(frame) or _in_a_finalizer(frame):
                 return
+            self._interrupted = True
             if self._handler is not None:
                 self._handler()
                 return
@@ -114,7 +116,7 @@ class Sweep:
                 if not file.startswith(PACKAGE):
                     file = frame.f_code.co_filename
                 if event != "c_return" and file.startswith(only) and not file.startswith(skip):
-                    self._found_new = self._found_any = True
+                    self._found_new = True
                     sys.setprofile(None)
                     sender[SIGNAL]
 
@@ -136,9 +138,12 @@ class Sweep:
 
 def _in_a_finalizer(frame):
     """Python itself swallows what is raised there."""
-    while frame is not None and frame.f_code.co_name not in _FINALIZERS:
+    while frame is not None:
+        name, file = frame.f_code.co_name, frame.f_code.co_filename
+        if name in _FINALIZERS or (name in _WEAKREF_CALLBACKS and "weakref" in file):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 @contextlib.contextmanager

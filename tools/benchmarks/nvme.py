@@ -1,7 +1,7 @@
 """4 KiB reads from the kernel's target: rdmapy beside nvmeof, and beside fio on the kernel's host.
 
 Runs in the lab, with `--cpus 2`. The hosts take turns, so that a slow spell of the machine hits all
-of them. It also shows that a load's memory stays flat. nvme_cost.py counts the host's instructions,
+of them. It also shows that a load's memory stays flat. calls.py counts the host's instructions,
 and nvme_target.py times rdmapy's own target.
 """
 
@@ -25,6 +25,7 @@ from rdmapy import lab, nvme
 
 SIZE, BLOCK, NAMESPACE_SIZE = 4096, 512, 16 << 20
 DEPTHS = (1, 32)
+CALLS = {"rdmapy": "`run_load`", "read": "`read`"}
 MEMORY_COMMANDS = 1500
 
 
@@ -111,12 +112,13 @@ def main() -> None:
                 for d in DEPTHS
             ],
         )
-        goals = (("nvmeof", 32, 2), ("fio", 32, 0.8), ("nvmeof", 1, 1))
+        goals = [("rdmapy", "nvmeof", 32, 2), ("rdmapy", "fio", 32, 0.8)]
+        goals += [("rdmapy", "nvmeof", 1, 1), ("read", "nvmeof", 1, 1.2)]
         print_table(
-            ["`run_load` against", "Ratio"],
+            ["Call", "Against", "Depth", "Ratio"],
             [
-                [f"{name} at depth {d}", at_least(iops["rdmapy", d] / iops[name, d], goal)]
-                for name, d, goal in goals
+                [CALLS[call], peer, d, at_least(iops[call, d] / iops[peer, d], goal)]
+                for call, peer, d, goal in goals
             ],
         )
         print_table(["Commands in a load", "Most resident memory, KiB"], memory_rows(namespace))

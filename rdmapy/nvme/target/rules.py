@@ -95,7 +95,7 @@ class RuleCore:
             self._fail(error)
 
     def _retire(self) -> None:
-        with contextlib.suppress(ValueError):
+        if self in self.home:  # no call lets another thread come between these two lines
             self.home.remove(self)
 
     def _fail(self, error: BaseException) -> None:

@@ -13,6 +13,8 @@ from collections.abc import Callable
 
 _ZEROS_AT_ONCE = 1 << 20
 _MFD_CLOEXEC = 1
+_UNMAPPED = memoryview(b"")
+_UNMAPPED.release()  # so that a read which races with closing raises, and is not just empty
 
 
 class Storage:
@@ -104,8 +106,8 @@ class MemoryStorage(Storage):
         pass
 
     def close(self) -> None:
-        self._pages = memoryview(b"")
         super().close()
+        self._pages = _UNMAPPED
 
 
 class FileStorage(Storage):
