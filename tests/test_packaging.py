@@ -76,6 +76,7 @@ def test_wheel_is_typed_abi3_and_bundles_no_library(wheel):
         "rdmapy/py.typed",
         "rdmapy/lab/init.sh",
         "rdmapy/_native/_cffi.abi3.so",
+        "rdmapy/_native/objects.pyi",
     }
 
 

@@ -11,13 +11,13 @@ from rdmapy._base.checks import BytesLike, instance
 from rdmapy._base.reject_reason import RejectReason
 from rdmapy._base.waiting import Exchange, blocking, deadline_after, pause
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
-from rdmapy.cm.mailbox import resolve
+from rdmapy.cm.mailbox import Mailbox, resolve
 from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.cm.sockaddr import Address, look_up
 from rdmapy.errors import AddressError, ConnectionRejected, RouteError, TimedOut
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import handle_of
+from rdmapy.verbs.handle import handle_of, insist
 
 _T = TypeVar("_T")
 _log = logging.getLogger("rdmapy.cm")
@@ -102,13 +102,15 @@ def dial(
     data = check_private_data_early(private_data, "connect")
 
     def attempt(peer: Address) -> Exchange[_T]:
-        session = Session((yield from resolve(peer, source, deadline)))
+        owner: Mailbox | Session
+        owner = mailbox = yield from resolve(peer, source, deadline)
         try:
+            owner = session = Session(mailbox)
             session.set_up(pd, sizes)
             made = prepare(session)
             yield from session.connect(deadline, private_data=data, **parameters)
         except BaseException:
-            session.handle.close()
+            insist(owner.close)
             raise
         return made
 

@@ -165,7 +165,7 @@ class Listener(Resource):
                         connection = core_of(request).start_connection(data, receives, pd)
                 except ConnectionRejected:
                     continue  # it gave up just now
-                core_of(connection).mailbox.sleepers.append(backlog)
+                core_of(connection).mailbox.signal.sleepers.append(backlog)
                 unconfirmed[connection] = time.monotonic()
                 if backlog.closed:
                     backlog.close()
@@ -178,8 +178,8 @@ class Listener(Resource):
             events = mailbox.events.copy()
             if not events and not connection.closed:
                 continue
-            if backlog in mailbox.sleepers:
-                mailbox.sleepers.remove(backlog)
+            if backlog in mailbox.signal.sleepers:
+                mailbox.signal.sleepers.remove(backlog)
             backlog.notify()  # another `accept` may now begin the next handshake
             # A disconnect counts too: if the confirmation is lost, the client may send and leave.
             error = events[0].error if events else None

@@ -21,16 +21,17 @@ _RESOLVE_SECONDS = 4
 _UNINTERESTING = (CMEventType.TIMEWAIT_EXIT, CMEventType.ADDRESS_CHANGE)
 
 
-class Mailbox(Signal):
+class Mailbox:
     """Filled by the service thread."""
 
     def __init__(self, cm_id: CMId) -> None:
-        super().__init__()
         self.id, self.core = quiet(cm_id), core_of(cm_id)
         self.events: collections.deque[CMEvent] = collections.deque()
         # Runs on the service thread after an event was stored.
         self.on_event: Callable[[CMEvent], None] | None = None
-        self.core.handle.signal, self.core.on_event = self, self._deliver
+        # Not the mailbox itself, which its handle would then keep from being collected.
+        self.signal = self.core.handle.signal = Signal()
+        self.core.on_event = self._deliver
 
     def _deliver(self, event: CMEvent) -> None:
         if event.type in _UNINTERESTING:
@@ -38,11 +39,11 @@ class Mailbox(Signal):
         self.events.append(event)
         if on_event := self.on_event:
             on_event(event)
-        self.notify()
+        self.signal.notify()
 
     def next_event(self, deadline: float, late: str) -> Exchange[CMEvent]:
         """Raises the event's error if it has one, and TimedOut with `late` if none comes."""
-        if not (yield from until(lambda: self.events or self.id.closed, self, deadline)):
+        if not (yield from until(lambda: self.events or self.id.closed, self.signal, deadline)):
             raise TimedOut(late)
         self.core.handle.check_open()
         event = self.events.popleft()
@@ -51,26 +52,19 @@ class Mailbox(Signal):
         return event
 
     def close(self) -> None:
-        close_id(self.id)
-
-
-def close_id(cm_id: CMId) -> None:
-    """Also breaks the cycles through its mailbox, which the collector would take long to find."""
-    core = core_of(cm_id)
-    cm_id.close()
-    if isinstance(mailbox := core.handle.signal, Mailbox):
-        mailbox.on_event = None
-        mailbox.events.clear()
-    core.on_event = core.handle.signal = core.device = None
+        """Also breaks the cycles through the id, which the collector would take long to find."""
+        self.id.close()
+        self.on_event = self.core.on_event = self.core.device = None
+        self.events.clear()
 
 
 def resolve(
     peer: Address, source: str | None, deadline: float, *, datagram: bool = False
 ) -> Exchange[Mailbox]:
     """A new id with its address and route resolved. The caller closes it."""
-    name, cm_id = format_address(peer.pair), served_channel().create_id(datagram=datagram)
+    name = format_address(peer.pair)
+    mailbox = Mailbox(served_channel().create_id(datagram=datagram))
     try:
-        mailbox = Mailbox(cm_id)
         if source is not None:
             sources = yield from look_up(source, 0, deadline)
             fitting = [local for local in sources if local.ip.version == peer.ip.version]
@@ -89,7 +83,7 @@ def resolve(
         late = f"no path to {name} was found in time; check the subnet manager"
         yield from mailbox.next_event(deadline, late)
     except BaseException:
-        close_id(cm_id)
+        mailbox.close()
         raise
     return mailbox
 
