@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import collections
+import contextlib
 import functools
 import heapq
 import itertools
@@ -55,7 +56,8 @@ class EventLoop:
     def watch(self, fd: int, callback: Callable[[], object]) -> None:
         """Call `callback` whenever `fd` is readable, and perhaps when it is not."""
         self._readers[fd] = callback
-        self._epoll.register(fd, select.EPOLLIN)
+        with contextlib.suppress(FileExistsError):
+            self._epoll.register(fd, select.EPOLLIN)
 
     def unwatch(self, fd: int) -> None:
         """Undo `watch`, before `fd` is closed. A call that has begun still finishes."""

@@ -24,7 +24,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
 # A signal that lands just before a sleep, or on another thread, does not end the sleep.
-_LONGEST_SLEEP = 0.25
+LONGEST_SLEEP = 0.25
 
 
 class Sleeper(Protocol):
@@ -149,7 +149,7 @@ def blocking(exchange: Callable[_P, Exchange[_T]]) -> Callable[_P, _T]:
             for signal, deadline in steps:
                 # A new signal may have been notified since the exchange looked, which looks again.
                 if signal is watched and (seconds := deadline - time.monotonic()) > 0:
-                    signal.sleep(seen, seconds if seconds < _LONGEST_SLEEP else _LONGEST_SLEEP)
+                    signal.sleep(seen, seconds if seconds < LONGEST_SLEEP else LONGEST_SLEEP)
                 watched, seen = signal, signal.notifications
         except BaseException:
             steps.close()

@@ -51,6 +51,7 @@ typedef struct Table {
 	ReceiveRing *receives;
 	Shelf *shelf;
 	PyObject *guards;
+	PyObject *owner; /* None, or the load that has the queue to itself */
 	Py_ssize_t longest_plain, in_capsule_size;
 	struct layout layout;
 	Sent **buckets; /* by id, oldest first: a script may give several commands one id */
@@ -79,8 +80,9 @@ static inline Sent **find(Table *table, uint32_t id)
 
 static inline bool takes_more(Table *table, int how)
 {
-	return (table->outstanding < table->depth || how & RESERVED) && !table->violated &&
-	       !table->sends->queue->queue.failed;
+	bool has_room = table->outstanding < table->depth && table->owner == Py_None;
+
+	return (has_room || how & RESERVED) && !table->violated && !table->sends->queue->queue.failed;
 }
 
 static void remember(Table *table, Sent *sent)
@@ -502,7 +504,8 @@ static PyObject *table_set_up(Table *table, PyObject *arguments)
 
 /* An outstanding command keeps its table alive, so the buckets are empty by now. */
 #define TABLE_REFERENCES(apply, table) \
-	apply(table->sends); apply(table->receives); apply(table->shelf); apply(table->guards)
+	apply(table->sends); apply(table->receives); apply(table->shelf); apply(table->guards); \
+	apply(table->owner)
 #define SENT_REFERENCES(apply, sent) apply(sent->table); apply(sent->data)
 
 TRAVERSE(table, Table, TABLE_REFERENCES)
@@ -530,6 +533,7 @@ static PyType_Spec table_spec = SPEC(Table, Py_TPFLAGS_HAVE_GC,
 	{Py_tp_dealloc, table_dealloc},
 	{Py_tp_members, (PyMemberDef[]){
 		MEMBER(Table, "depth", depth, T_INT, 0),
+		MEMBER(Table, "owner", owner, T_OBJECT, 0),
 		MEMBER(Table, "longest_plain", longest_plain, T_PYSSIZET, 0),
 		MEMBER(Table, "in_capsule_size", in_capsule_size, T_PYSSIZET, 0),
 		MEMBER(Table, "outstanding", outstanding, T_INT, READONLY),

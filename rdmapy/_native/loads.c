@@ -128,11 +128,11 @@ static inline void refill(struct error *first, Load *load)
 	int64_t now = 0;
 
 	while ((load->prepared || load->free) && load->planned && !load->stopped && !first->type &&
-	       takes_more(table, 0)) {
+	       takes_more(table, RESERVED)) {
 		if (!load->prepared)
 			prepare_next(first, load);
 		Sent *sent = load->prepared;
-		if (!make_room(first, ring, ring->queue, COMMAND_SIZE) || !takes_more(table, 0) ||
+		if (!make_room(first, ring, ring->queue, COMMAND_SIZE) || !takes_more(table, RESERVED) ||
 		    stage_command(table, sent, COMMAND_SIZE))
 			break;
 		load->prepared = NULL;

@@ -18,10 +18,12 @@
 
 static PyObject *introduce(PyObject *unused, PyObject *arguments, PyObject *keywords)
 {
-	static char *known[] = {"handle", "buffer", "work", "statuses", "opcodes", "per_thread", NULL};
+	static char *known[] = {"handle", "buffer", "work", "statuses", "opcodes", "per_thread",
+				"longest_sleep", NULL};
 
-	if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$OOOOOO", known, &handle_class,
-					 &buffer_class, &work_class, &statuses, &opcodes, &per_thread) ||
+	if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$OOOOOOd", known, &handle_class,
+					 &buffer_class, &work_class, &statuses, &opcodes, &per_thread,
+					 &longest_sleep) ||
 	    !PyDict_Copy(keywords)) /* the copy keeps them for good */
 		return NULL;
 	success = statuses ? PyTuple_GetItem(statuses, IBV_WC_SUCCESS) : NULL;

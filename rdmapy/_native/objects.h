@@ -34,6 +34,7 @@ static PyTypeObject *entry_type, *tracker_type, *queue_type, *details_type, *sen
 /* Python's side, from `introduce`. */
 static PyTypeObject *handle_class, *buffer_class, *work_class;
 static PyObject *statuses, *opcodes, *per_thread;
+static double longest_sleep; /* seconds */
 static PyObject *success;
 
 static struct {

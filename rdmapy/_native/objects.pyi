@@ -293,6 +293,7 @@ class RequestBase:
 class TableBase:
     depth: int
     outstanding: int
+    owner: object  # unless it is None, only a `Load` and RESERVED commands go out
     longest_plain: int
     in_capsule_size: int
     history: list[Sent[Self]]

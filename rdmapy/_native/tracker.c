@@ -3,9 +3,6 @@
 /* Whether `poll` reports a piece of work. */
 enum { CLAIMED, IF_FAILED, ALWAYS };
 
-/* A signal that lands just before a sleep does not end it, so Python gets a turn this often. */
-#define LONGEST_LINGER_NS 250000000
-
 typedef struct {
 	Signal signal;
 	struct rp_cq cq;
@@ -216,9 +213,9 @@ static inline void linger(struct error *first, Tracker *tracker, step_function *
 		int64_t now = now_ns();
 
 		if (!limit) {
-			double left = PyFloat_AsDouble(deadline) * 1e9 - now;
+			double left = PyFloat_AsDouble(deadline) * 1e9 - now, most = longest_sleep * 1e9;
 
-			limit = now + (left < LONGEST_LINGER_NS ? (int64_t)left : LONGEST_LINGER_NS);
+			limit = now + (int64_t)(left < most ? left : most);
 		}
 		if (now >= limit)
 			break;

@@ -102,6 +102,13 @@ static inline int describe_work(Work *work, struct rp_request *request, struct r
 	} else {
 		request->buffers = buffers;
 	}
+	if (request->opcode == IBV_WR_LOCAL_INV) { /* it needs the buffer only to describe itself */
+		PyObject *hold = also_holds ? ref(also_holds) : PyTuple_New(0);
+
+		if (!hold)
+			return -1;
+		replace(&work->hold, hold);
+	}
 	if (request->opcode == IBV_WR_BIND_MW || request->opcode == IBV_WR_LOCAL_INV) {
 		request->remote = request->buffers[0]; /* the range of the window, and no data */
 		request->count = 0;

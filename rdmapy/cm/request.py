@@ -18,7 +18,7 @@ from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.errors import ClosedError, ConnectionRejected, VerbsError
 from rdmapy.verbs.device import Device
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import Handle, Resource
+from rdmapy.verbs.handle import Handle, Resource, insist
 
 _T = TypeVar("_T")
 
@@ -48,11 +48,18 @@ class PendingRequest:
     def reject(self, private_data: BytesLike) -> None:
         self._check_unanswered()
         data = self.id.check_private_data(private_data, "reject")
+        answered, self._answered = self._answered, True
+        if answered:  # by another thread, just now
+            self._check_unanswered()
         try:
             with contextlib.suppress(ConnectionRejected, VerbsError):
                 self.mailbox.id.reject(data)
         finally:
-            self.handle.close()
+            insist(self._close_rejected)
+
+    def _close_rejected(self) -> None:
+        self.handle.close()
+        self.mailbox.close()
 
     def reply(
         self,

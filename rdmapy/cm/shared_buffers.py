@@ -47,7 +47,7 @@ def join(pd: ProtectionDomain, user: Handle) -> SharedBuffers:
             return shared
         made = SharedBuffers(pd)
         made.users[user] = None
-        if shared is not None:  # its last user is closing it
+        if domain in _by_domain and _by_domain[domain] is shared:  # its last user is closing it
             _by_domain[domain] = made
         if _by_domain.setdefault(domain, made) is made:
             return made

@@ -93,6 +93,8 @@ def parse(host: str, port: int) -> Address | None:
         return Address(ip, port)
     try:
         index = int(zone) if zone.isdecimal() else socket.if_nametoindex(zone)
+    except TimeoutError:  # from a signal handler
+        raise
     except (OSError, ValueError):
         raise AddressError(
             f"{host!r} names the interface {zone!r}, which this host lacks", errno=errno.ENODEV

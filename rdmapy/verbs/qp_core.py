@@ -17,7 +17,7 @@ from rdmapy.verbs import requests
 from rdmapy.verbs.enums import DeviceEventType, Opcode, QPState, QPType
 from rdmapy.verbs.events import DeviceEvent
 from rdmapy.verbs.failures import Health
-from rdmapy.verbs.handle import Handle, Rank
+from rdmapy.verbs.handle import Handle, Rank, insist
 from rdmapy.verbs.tracker import Tracker
 from rdmapy.verbs.transitions import query_mask, transition_error
 from rdmapy.verbs.work_queue import WorkQueue
@@ -146,23 +146,33 @@ class QPCore:
 
     def modify(self, attributes: Pointer, mask: int) -> None:
         state = attributes.qp_state if mask & lib.IBV_QP_STATE else None
+        send, recv, results = self.send.native, self.recv.native, list[int]()
+        allowed = send.opcodes, recv.opcodes
+
+        def record() -> None:
+            if results == [0]:
+                if mask & lib.IBV_QP_MAX_QP_RD_ATOMIC:
+                    self._can_read = attributes.max_rd_atomic > 0
+                if state is not None:
+                    self.entered(state)
+            elif state == QPState.RESET:
+                send.opcodes, recv.opcodes = allowed
+
         with self.handle as qp:
-            allowed = [queue.native.opcodes for queue in self._queues]
-            if state == QPState.RESET:  # which forgets completions, and must not meet a post
-                self.send.native.opcodes = self.recv.native.opcodes = 0
-                self.health.collect()
-            if result := lib.ibv_modify_qp(qp, attributes, mask):
-                code = error_number(result)
-                if state == QPState.RESET:
-                    self.send.native.opcodes, self.recv.native.opcodes = allowed
+            try:
+                if state == QPState.RESET:  # which forgets completions, and must not meet a post
+                    send.opcodes = recv.opcodes = 0
+                    self.health.collect()
+                # After a plain call, a signal could come before its result is stored.
+                results += map(lib.ibv_modify_qp, [qp], [attributes], [mask])
+                code = results[0] and error_number(results[0])
+            finally:
+                insist(record)
+            if results[0]:
                 before, context = QPState(self.query().qp_state), self._context.handle.pointer
                 raise transition_error(
                     code, self.name, self.kind, before, attributes, mask, context
                 )
-            if mask & lib.IBV_QP_MAX_QP_RD_ATOMIC:
-                self._can_read = attributes.max_rd_atomic > 0
-            if state is not None:
-                self.entered(state)
 
     def entered(self, state: int) -> None:
         send, recv, health = self.send.native, self.recv.native, self.health

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rdmapy._base.checks import instance, integer, unsigned
 from rdmapy._base.core import core_of
 from rdmapy._native import check, ffi, lib
-from rdmapy.errors import AddressError
+from rdmapy.errors import AddressError, RdmaError
 from rdmapy.verbs import transitions
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.completion_queue import CompletionQueue
@@ -212,8 +212,15 @@ class QueuePair(Posting):
                 retry_count=unsigned("retry_count", retry_count, 3),
                 rnr_retry=unsigned("rnr_retry", rnr_retry, 3),
             )
-        self.modify(state=QPState.RTR, **receiving)
-        self.modify(state=QPState.RTS, **sending)
+        try:
+            self.modify(state=QPState.RTR, **receiving)
+            self.modify(state=QPState.RTS, **sending)
+        except RdmaError:
+            raise
+        except BaseException:
+            if self.state == QPState.RTR:  # interrupted halfway, where it could not be repeated
+                self.modify(state=QPState.RTS, **sending)
+            raise
 
     def _needs_grh(self) -> bool:
         with self._device.handle as context:

@@ -126,7 +126,8 @@ def _register_dmabuf(
 ) -> None:
     arguments = (pd.handle.pointer, offset, size, address, fd, flags)
     if mr := region.handle.try_create(lib.ibv_reg_dmabuf_mr, arguments, lib.ibv_dereg_mr):
-        return _describe(region, pd, mr, address, size, flags)
+        with region.handle:
+            return _describe(region, pd, mr, address, size, flags)
     code = error_number(-1)
     unsupported = code in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.ENOSYS)
     raise _failure(

@@ -10,12 +10,12 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from rdmapy._base.waiting import Signal, per_thread
+from rdmapy._base.waiting import LONGEST_SLEEP, Signal, per_thread
 from rdmapy._native import Pointer, ffi, lib, objects
 
 _SPIN_NANOSECONDS = 30_000
 
-objects.introduce(per_thread=per_thread)
+objects.introduce(per_thread=per_thread, longest_sleep=LONGEST_SLEEP)
 
 
 class Tracker(objects.TrackerBase, Signal):

@@ -254,7 +254,7 @@ def test_closing_the_queue_pair_ends_the_mappings_and_keeps_what_arrived(rig, fa
 
 
 def test_a_full_pool_raises_or_waits(rig, windows, monkeypatch):
-    monkeypatch.setattr("rdmapy._base.waiting._LONGEST_SLEEP", 60)
+    monkeypatch.setattr("rdmapy._base.waiting.LONGEST_SLEEP", 60)
     with windows.map(b"1", READ), windows.map(b"2", READ) as second:
         with pytest.raises(PoolExhausted, match="all 2 mappings"):
             windows.map(b"3", READ, timeout=0.01)

@@ -58,7 +58,7 @@ def test_an_empty_pool_raises_at_once_or_after_the_timeout(rig):
 
 @pytest.mark.concurrency
 def test_a_release_or_a_close_wakes_a_waiter(rig, monkeypatch):
-    monkeypatch.setattr("rdmapy._base.waiting._LONGEST_SLEEP", 60)
+    monkeypatch.setattr("rdmapy._base.waiting.LONGEST_SLEEP", 60)
     pool = pool_of(rig, 1)
     buffer = pool.acquire()
     address, task = buffer.address, waiter(pool)

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -200,3 +201,27 @@ def test_an_interrupted_connect_reconnect_or_close_leaves_nothing_behind(target)
                 controller.reconnect()
                 assert controller.namespace_ids() == [1]
         gc.collect()
+
+
+@pytest.mark.parametrize("writes", [True, False], ids=["submit_write", "submit_read_into"])
+def test_nothing_touches_memory_after_a_submit_has_raised(target, slow, writes):
+    both_ways = Access.REMOTE_READ | Access.REMOTE_WRITE
+    with connect(target, in_capsule=False) as ctrl, ctrl.pd.allocate(BLOCK, both_ways) as buffer:
+        ns = ctrl.namespace(1)
+        ns.write(0, b"a" * BLOCK)
+        submit = ns.submit_write if writes else ns.submit_read_into
+        for attempt in Sweep(only="nvme", skip="nvme/wire"):
+            buffer.view[:] = b"a" * BLOCK
+            if (request := attempt(lambda: submit(0, buffer))) is not INTERRUPTED:
+                request.wait()
+            buffer.view[:] = b"b" * BLOCK
+            if not idle(ctrl):
+                ctrl.reconnect()
+            assert (ns.read(0), bytes(buffer.view)) == (b"a" * BLOCK, b"b" * BLOCK)
+
+
+def test_more_threads_than_keys_wait_their_turn(target):
+    with connect(target, queue_depth=1, remote_invalidation=True) as controller:
+        ns = controller.namespace(1)
+        with ThreadPoolExecutor(8) as threads:
+            assert set(map(len, threads.map(ns.read, range(200)))) == {BLOCK}

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import logging
 import mmap
@@ -8,7 +9,7 @@ import pytest
 
 import rdmapy
 from rdmapy import Access, DeviceEvent, DeviceEventType, QPType
-from tests.support.interrupts import INTERRUPTED, Sweep
+from tests.support.interrupts import INTERRUPTED, Sweep, real_alarms
 from tests.support.resources import no_leaks
 from tests.support.verbs import SOON, Rig, gather, wrong_key
 
@@ -86,6 +87,8 @@ def test_each_completion_is_reported_exactly_once(rig, way, fails):
         "work.wait": wait_for,
     }
     for attempt in Sweep():
+        if fails:  # on a queue pair that has failed before, work is only flushed
+            qp = rig.pair(max_send_wr=1, max_recv_wr=1)[0]
         work = qp.post_write(buffer, remote)
         reported = attempt(lambda work=work: ways[way](work))
         if reported is INTERRUPTED or not reported:
@@ -195,3 +198,49 @@ def test_a_mapping_gives_back_its_slot_and_its_memory(rig, use_windows, bounced)
             assert b"".join(segment[:] for segment in segments) == b"written"
             del mapping
             let_go(segments)
+
+
+def test_an_interrupted_reset_has_flushed_the_work_or_changed_nothing(rig):
+    buffer = rig.buffer(8)
+    for attempt in Sweep():
+        qp, peer = rig.pair(max_send_wr=1, max_recv_wr=1)
+        with qp, peer:
+            receive = qp.post_recv(buffer)
+            attempt(lambda qp=qp: qp.modify(state=rdmapy.QPState.RESET))
+            if qp.state == rdmapy.QPState.RESET:
+                assert receive.status == rdmapy.CompletionStatus.FLUSHED
+            else:
+                qp.post_write(buffer, buffer.remote).wait(timeout=SOON)
+
+
+def test_an_interrupted_connect_has_finished_or_can_be_repeated(rig):
+    buffer = rig.buffer(8)
+    for attempt in Sweep(skip="_base"):
+        with rig.qp(max_send_wr=1, max_recv_wr=1) as qp:
+            connect = functools.partial(qp.connect, qp.endpoint)
+            attempt(connect)
+            if qp.state != rdmapy.QPState.RTS:
+                connect()
+            qp.post_write(buffer, buffer.remote).wait(timeout=SOON)
+
+
+def test_real_alarms_lose_no_completion_and_no_pooled_buffer(rig):
+    remote, interrupts = rig.buffer(8).remote, 0
+    with rdmapy.BufferPool(rig.pd, size=8, count=1) as pool, real_alarms() as attempt:
+        for _ in range(300):
+            with pool.acquire(timeout=SOON) as buffer:
+                work = rig.a.post_write(buffer, remote)
+                while (reported := attempt(lambda: rig.cq.wait(timeout=SOON))) is INTERRUPTED:
+                    interrupts += 1
+                assert reported == [work]
+            interrupts += attempt(lambda: pool.acquire(timeout=SOON).release()) is INTERRUPTED
+    assert interrupts
+
+
+def test_an_invalidation_does_not_hold_the_memory_of_its_window(rig):
+    pool = rdmapy.BufferPool(rig.pd, size=8, count=1, access=Access.MW_BIND)
+    with pool, rig.pd.create_window() as window:
+        with pool.acquire() as buffer:
+            rig.a.post_bind(window, buffer, Access.REMOTE_READ).wait(timeout=SOON)
+            rig.a.post_invalidate(window, flags=rdmapy.SendFlags.UNSIGNALED)
+        pool.acquire(timeout=1).release()

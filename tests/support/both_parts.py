@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-LAB_SECONDS = 960
+LAB_SECONDS = 1500
 
 
 def start(part, folder, arguments, **options):

@@ -89,10 +89,12 @@ class Sweep:
         self._handler = handler
 
     def __iter__(self):
+        points = -1
         while self._found_new:
-            self._found_new = False
+            self._found_new, points = False, points + 1
             yield self._attempt
-        assert self._interrupted, "the call was never interrupted"
+        # Newer Pythons run no handler inside a function that is one step of C.
+        assert self._interrupted or 0 < points <= 2, "the call was never interrupted"
 
     def _attempt(self, call):
         sender, raised, seen, only, skip = _Sender(), [], self._seen, self._only, self._skip

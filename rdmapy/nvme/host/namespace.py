@@ -9,12 +9,12 @@ from rdmapy._base.checks import BytesLike, integer
 from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, blocking, blocking_form_of, deadline_after, run
 from rdmapy.nvme.host.namespace_core import Memory, NamespaceCore, split
-from rdmapy.nvme.host.queue_core import QueueCore
+from rdmapy.nvme.host.queue_core import QueueCore, Sent
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
 from rdmapy.nvme.host.transfer import transfer
 from rdmapy.nvme.load import runs
 from rdmapy.nvme.load.result import LoadResult
-from rdmapy.nvme.transport import Buffer
+from rdmapy.nvme.transport import Buffer, insist
 from rdmapy.nvme.transport.capsule import Capsule
 from rdmapy.nvme.wire import admin, nvm
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, NamespaceInfo
@@ -219,15 +219,21 @@ class Namespace:
         core = ns.queue(queue_id)
         sent = core.send_blocks(ns.read, ns.block_size, ns.blocks, lba, blocks, None, None)
         if sent is None:
-            return self._submit(core, ns.read, *ns.range(lba, blocks), None)
+            return self._submit(core, ns.read, *ns.range(lba, blocks), None, [])
         return Request(sent)
 
     def submit_read_into(
         self, lba: int, buffer: BytesLike | Buffer, *, queue_id: int | None = None
     ) -> Request:
         """Like `submit_read`. The target may write to `buffer` until the request is done."""
-        with self._core.memory(self._core.read, lba, buffer) as extent:
-            return self._submit(self._core.queue(queue_id), self._core.read, *extent)
+        ns, core = self._core, self._core.queue(queue_id)
+        out: list[Sent] = []
+        try:
+            with ns.memory(ns.read, lba, buffer) as extent:
+                return self._submit(core, ns.read, *extent, out)
+        except BaseException:
+            insist(core.give_up, out)
+            raise
 
     def submit_write(
         self,
@@ -242,8 +248,13 @@ class Namespace:
         core, command = ns.queue(queue_id), ns.forced_write if force_unit_access else ns.write
         if sent := core.send_blocks(command, ns.block_size, ns.blocks, lba, 0, data, None):
             return Request(sent)
-        with ns.memory(command, lba, data) as extent:
-            return self._submit(core, command, *extent)
+        out: list[Sent] = []
+        try:
+            with ns.memory(command, lba, data) as extent:
+                return self._submit(core, command, *extent, out)
+        except BaseException:
+            insist(core.give_up, out)
+            raise
 
     @blocking
     def run_load(
@@ -307,11 +318,17 @@ class Namespace:
         return _checked((yield from runs.read_back(self._core, load, queue_id, timeout)), check)
 
     def _submit(
-        self, core: QueueCore, command: bytes, lba: int, blocks: int, memory: Memory | None
+        self,
+        core: QueueCore,
+        command: bytes,
+        lba: int,
+        blocks: int,
+        memory: Memory | None,
+        out: list[Sent],
     ) -> Request:
         integer("blocks", blocks, 1, self._core.most_blocks, limit="what one command moves")
         (capsule,) = self._core.capsules(command, lba, blocks, memory)
-        return Request(core.submit(capsule))
+        return Request(core.submit(capsule, out))
 
     def _move(
         self,

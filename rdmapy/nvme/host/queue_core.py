@@ -73,7 +73,28 @@ class QueueCore(CommandQueue):
                 self.pump()
         if not self.is_usable:
             raise self.error()
-        raise QueueFull(f"{self.name} takes no more commands: {self.outstanding} are outstanding")
+        why = f"{self.outstanding} are outstanding" if self.owner is None else "a load is using it"
+        raise QueueFull(f"{self.name} takes no more commands: {why}")
+
+    def reserve(self, owner: object, deadline: float) -> Exchange[None]:
+        """Keep other commands out, and wait for those that are outstanding. See `release`."""
+        while True:
+            self.pump()
+            if not self.connected:
+                raise self.error()
+            if self.owner is None:
+                self.owner = owner
+            if self.owner is owner and not self.outstanding:
+                return
+            if self._is_late(deadline):
+                raise TimedOut(f"a load needs {self.name}, but that stayed busy")
+            yield self.tracker, deadline
+
+    def release(self, owner: object) -> None:
+        """After `reserve`, even one that has raised."""
+        if self.owner is owner:
+            self.owner = None
+        self.tracker.notify()
 
     def submit_in_turn(
         self, capsule: Capsule, deadline: float, into: list[Sent] | None = None
@@ -129,11 +150,12 @@ class QueueCore(CommandQueue):
             raise self.session.handle.closed_error()
         return time.monotonic() >= deadline
 
-    def give_up(self, sent: Sent) -> None:
-        """Nobody will wait for `sent`. If it has the caller's memory, take that back now."""
-        if sent.how & IN_PLACE and not sent.done:
-            self.pump()
-            if not sent.done:
+    def give_up(self, commands: list[Sent]) -> None:
+        """Nobody will wait for these. Take back any memory of the caller's that they have."""
+        for sent in commands:
+            if sent.how & IN_PLACE and not sent.done:
+                self.pump()
+            if sent.how & IN_PLACE and not sent.done:
                 # The target would find the key dead, and that breaks the connection in any case.
                 what = self.describe(sent)
                 self.end(f"{what} was given up on while the target could reach its data")

@@ -24,10 +24,6 @@ def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> E
         parts.append((yield from core.wait(out[0], deadline)).data)
         del out[0]
 
-    def give_up() -> None:
-        for sent in out:
-            core.give_up(sent)
-
     try:
         try:
             for capsule in capsules:
@@ -48,6 +44,6 @@ def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> E
                 yield from core.finished(sent, deadline)
             raise
     except BaseException:
-        insist(give_up)
+        insist(core.give_up, out)
         raise
     return b"".join(parts)

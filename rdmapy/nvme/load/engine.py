@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
-from rdmapy._base.waiting import Exchange
+from rdmapy._base.waiting import Exchange, deadline_after
 from rdmapy.errors import ClosedError, RdmaError, TimedOut
 from rdmapy.nvme.host.errors import VerificationError
 from rdmapy.nvme.host.queue_core import QueueCore
@@ -53,8 +53,17 @@ class Engine:
         """`timeout` is the longest that the target may stay silent."""
         core = self._core
         core.check_guards(self._read if self._plan.opcode == IOOpcode.READ else self._write)
-        if not core.connected:
-            raise core.error()
+        try:
+            yield from core.reserve(self, deadline_after(timeout))
+            yield from self._run_alone(count, duration, timeout, progress)
+        finally:
+            insist(core.release, self)
+        return self._result()
+
+    def _run_alone(
+        self, count: int, duration: float, timeout: float | None, progress: Progress | None
+    ) -> Exchange[None]:
+        core = self._core
         with core.allocate(self._depth * self._size) as memory:
             self._load = self._prepare(memory)
             self._started = time.monotonic()
@@ -67,7 +76,6 @@ class Engine:
                 if not isinstance(error, ClosedError) or not core.session.handle.closed:
                     raise
                 self._error = core.error()
-        return self._result()
 
     def _prepare(self, memory: Buffer) -> Load:
         size, verifier = self._size, self._verifier
@@ -94,11 +102,10 @@ class Engine:
         heard = started
         while True:
             load.advance()
-            if not load.planned and unplanned and not load.stopped:
+            if plans := unplanned and not load.planned and not load.stopped:
                 count = min(unplanned, CHUNK)
                 load.plan(plan.take_lbas(count).tobytes(), bytes(plan.take_opcodes(count)))
                 unplanned -= count
-                continue
             if not load.in_flight and (load.stopped or not load.planned):
                 return
             if session.ended is not None or session.handle.inherited:
@@ -115,9 +122,9 @@ class Engine:
                     load.stopped |= progress(self._result()) is False
                     report_at, heard = now + _PROGRESS_SECONDS, heard + time.monotonic() - now
                 due = min(stop_at, report_at, heard + patience)
-                yield tracker, 0  # `progress` may have used the queue
+                yield tracker, 0  # `progress` may have collected answers
             else:
-                yield tracker, due
+                yield tracker, 0 if plans else due
 
     def _lose(self, silence: str | None) -> None:
         core, load = self._core, self._load

@@ -36,9 +36,6 @@ class Plan:
     def _random(self) -> random.Random:
         return random.Random(f"opcodes {self._seed}")
 
-    def next_lba(self) -> int:
-        return self.take_lbas(1)[0]
-
     def take_lbas(self, count: int) -> array[int]:
         """At most a chunk, as for `take_opcodes`."""
         lbas = self._lbas

@@ -12,7 +12,7 @@ from rdmapy._native import objects
 from rdmapy.buffers.fast import abandon
 from rdmapy.cm.connector import dial
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.errors import ConnectionRejected
+from rdmapy.errors import ConnectionRejected, PoolExhausted
 from rdmapy.nvme.transport.capsule import IN_PLACE, INVALIDATE, RESERVED, Capsule
 from rdmapy.nvme.transport.lender import Lender
 from rdmapy.nvme.wire import sgl
@@ -112,6 +112,7 @@ class CommandQueue(objects.TableBase):
     def __init__(self, session: Session, depth: int, guards: list[Any]) -> None:
         self.session, self.tracker, self.depth = session, session.tracker, depth
         self.family: list[Any] = [self]
+        self.owner = None
         self.lender = Lender(session, depth)
         # Room for a command in every entry of the send queue.
         sends = session.send_ring(session.queues.capacity.max_send_wr * Command.SIZE // 4)
@@ -130,7 +131,7 @@ class CommandQueue(objects.TableBase):
 
     @property
     def has_room(self) -> bool:
-        return self.outstanding < self.depth
+        return self.outstanding < self.depth and self.owner is None
 
     def end(self, reason: str) -> None:
         self.session.end(reason)
@@ -173,6 +174,8 @@ class CommandQueue(objects.TableBase):
                 capsule.command, how, capsule.length, data, capsule.lba, capsule.blocks, into,
                 exposed, owned or None,
             )  # fmt: skip
+        except PoolExhausted:  # other threads have the keys, and are about to take the room
+            return None
         finally:
             insist(take_back_unless_sent)
 

@@ -56,7 +56,7 @@ class Lender:
         if self._fresh_keys is None:
             pool = quiet(FastRegPool(self._session.qp, count=2 * self._depth, max_bytes=0))
             cache = self._cache(Access.MW_BIND if pool.uses_windows else Access.NONE)
-            self._fresh_keys = pool, cache
+            self._fresh_keys = self._fresh_keys or (pool, cache)  # another thread may be first
         pool, cache = self._fresh_keys
 
         def open_up(memory: Buffer | memoryview) -> None:

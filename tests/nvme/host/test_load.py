@@ -1,5 +1,8 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import BlockFault
 
@@ -74,3 +77,17 @@ def test_a_failed_command_stops_the_load_and_is_named(target, ctrl):
     assert (load.submitted, load.completed, load.failed, load.lost) == (4, 0, 4, 0)
     assert str(load.error).startswith("Read (namespace 2, LBA 16, 8 blocks) failed on I/O queue 1")
     assert ctrl.connected
+
+
+def test_a_load_has_its_queue_to_itself(ns):
+    def intrude(_):
+        with pytest.raises(rdmapy.QueueFull, match="a load is using it"):
+            ns.submit_read(0, queue_id=1)
+        waiting.append(threads.submit(ns.read, 0, queue_id=1))
+        return False
+
+    waiting, earlier = [], ns.submit_read(0, queue_id=1)
+    with ThreadPoolExecutor() as threads:
+        ns.run_load(duration=20, depth=2, progress=intrude)
+        assert earlier.done
+        assert [len(read.result()) for read in waiting] == [512]

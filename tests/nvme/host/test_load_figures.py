@@ -45,7 +45,7 @@ def test_a_seed_gives_one_sequence_however_it_is_taken():
 
 def test_the_largest_namespace_is_covered_evenly():
     plan = Plan(at_random(range(7, (1 << 64) - 1), 0))
-    quarters = [plan.next_lba() >> 62 for _ in range(2000)]
+    quarters = [plan.take_lbas(1)[0] >> 62 for _ in range(2000)]
     assert all(420 < quarters.count(quarter) < 580 for quarter in range(4))
 
 
@@ -55,4 +55,4 @@ def test_a_seed_gives_the_places_that_it_has_always_given(places):
     expected = [
         5 + 8 * (generator.getrandbits(128) % (1 << 64) * places >> 64) for _ in range(1500)
     ]
-    assert [plan.next_lba() for _ in expected] == expected
+    assert [plan.take_lbas(1)[0] for _ in expected] == expected

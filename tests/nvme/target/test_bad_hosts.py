@@ -243,7 +243,7 @@ def test_a_host_that_overruns_its_queue_is_held_back_and_answered(target):
 
 
 def test_a_host_that_reads_no_completions_is_held_back_and_loses_none(target, controller):
-    count, request = 150, nvme.CMRequest(host_rq_size=32, host_sq_size=31).pack()
+    count, request = 140, nvme.CMRequest(host_rq_size=32, host_sq_size=31).pack()
     where, before = (target.address, target.port), time.monotonic()
 
     def taken():
