@@ -96,7 +96,8 @@ class EventLoop:
     def has_events(self) -> bool:
         """Whether anything waits for its turn. Other threads get the GIL meanwhile."""
         timers = self._timers
-        return bool(self._epoll.poll(0, 1) or (timers and timers[0][0] <= time.monotonic()))
+        due = timers and timers[0][0] <= time.monotonic()
+        return bool(self._epoll.poll(0, 1) or self._calls or due)
 
     def join(self) -> None:
         """After `stop`, wait for `main` to return. One that has yet to begin sees `stopping`."""

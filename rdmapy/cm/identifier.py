@@ -170,8 +170,11 @@ class CMId(Resource):
             self._make_qp_ready(parameters)
         _log.debug("accepting the request of %s", self._peer_name)
         with self._handle as native:
-            self._core.unanswered = False  # first, since a signal can come just after the call
-            self._core.check(lib.rdma_accept(native, parameters), "accept")
+            # First, since a signal can come just after the call.
+            unanswered, self._core.unanswered = self._core.unanswered, False
+            if result := lib.rdma_accept(native, parameters):
+                self._core.unanswered = unanswered
+                self._core.check(result, "accept")
 
     def reject(self, private_data: BytesLike = b"") -> None:
         """Refuse a client's request, or a server's reply. The peer sees reason 28."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import os
@@ -218,8 +219,9 @@ class QueuePair(Posting):
         except RdmaError:
             raise
         except BaseException:
-            if self.state == QPState.RTR:  # interrupted halfway, where it could not be repeated
-                self.modify(state=QPState.RTS, **sending)
+            with contextlib.suppress(RdmaError):  # the signal handler may have closed it
+                if self.state == QPState.RTR:  # interrupted halfway, where it cannot be repeated
+                    self.modify(state=QPState.RTS, **sending)
             raise
 
     def _needs_grh(self) -> bool:

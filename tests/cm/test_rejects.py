@@ -122,6 +122,21 @@ def test_a_server_hears_that_a_client_gave_up(listener):
     assert caught.value.reason == RejectReason.TIMEOUT
 
 
+def test_a_server_hears_of_a_client_that_gives_up_just_before_the_reply(listener, monkeypatch):
+    make_ready = rdmapy.CMId._make_qp_ready
+
+    def make_ready_and_dawdle(cm_id, accepted):
+        make_ready(cm_id, accepted)
+        client.stdin.close()
+        wait_until(cm_id._core.client_gave_up)
+
+    monkeypatch.setattr(rdmapy.CMId, "_make_qp_ready", make_ready_and_dawdle)
+    with background(peer("give-up", listener.address), stdin=subprocess.PIPE) as client:
+        request = listener.get_request(timeout=WAIT)
+        with pytest.raises(rdmapy.ConnectionRejected, match="gave up"):
+            request.accept(timeout=WAIT)
+
+
 def test_accept_gets_past_clients_that_left_or_never_confirm(listener):
     with pytest.raises(TimeoutError, match="did not answer"):
         rdmapy.connect(*listener.address, timeout=1)

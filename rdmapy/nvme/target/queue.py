@@ -68,7 +68,7 @@ class Queue:
         link, active, depth, rules = self.link, self.active, self.depth, self.server.rules
         if link.stalled or len(active) >= depth:
             return
-        record, origin, unflushed = self.server.commands.append, self.origin, 0
+        record, unflushed = self.server.commands.append, 0
         for capsule in islice(link.capsules, depth):
             if len(capsule) < _COMMAND_SIZE:
                 link.flush()
@@ -83,7 +83,7 @@ class Queue:
             self.consumed += 1
             if not unflushed:
                 self.heard = monotonic()
-            task.entry = entry = [raw, origin, self.heard, None]
+            task.entry = entry = [raw, self.origin, self.heard, None]
             record(entry)
             try:
                 if active.setdefault(command_id, task) is not task:

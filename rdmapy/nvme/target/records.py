@@ -39,7 +39,8 @@ class SeenCommand:
         queue_id: its queue; 0 is the admin queue.
         controller_id: None until a Connect has succeeded.
         host_nqn: None until the data of a Connect has been read, as is `subsystem`.
-        time: when the target took it up, by `time.monotonic`.
+        time: when the target took it up, by `time.monotonic`. Up to eight commands that were
+            waiting together share the time of the first.
         status: what it was answered with, or None if it had no answer when you asked.
     """
 

@@ -144,6 +144,7 @@ class RdmaLink:
                 if readable:  # only now, so that no answer waits for these system calls
                     tracker.on_readable()
                     readable = False
+                self._last_turn = monotonic()
                 if polls:
                     self._poll(seen)
                 # What a post or another thread has collected meanwhile raises no event.
@@ -153,13 +154,13 @@ class RdmaLink:
                 rounds -= 1
             else:
                 self.wake()
-            self._last_turn = monotonic()
         except Exception as error:
             self.end(str(error))
             raise
 
     def _poll(self, seen: int) -> None:
-        tracker, has_events, end = self._tracker, self._loop.has_events, monotonic() + _POLL_SECONDS
+        tracker, has_events = self._tracker, self._loop.has_events
+        end = self._last_turn + _POLL_SECONDS
         tracker.collect()
         while tracker.notifications == seen and not has_events() and monotonic() < end:
             tracker.collect()

@@ -1,4 +1,4 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -84,6 +84,7 @@ def test_a_load_has_its_queue_to_itself(ns):
         with pytest.raises(rdmapy.QueueFull, match="a load is using it"):
             ns.submit_read(0, queue_id=1)
         waiting.append(threads.submit(ns.read, 0, queue_id=1))
+        assert not wait(waiting, timeout=0.5).done
         return False
 
     waiting, earlier = [], ns.submit_read(0, queue_id=1)
