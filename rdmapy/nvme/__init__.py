@@ -7,7 +7,13 @@ from rdmapy._base.exports import publish
 if TYPE_CHECKING:
     from rdmapy.nvme.host.controller import Controller, connect
     from rdmapy.nvme.host.discovery import discover
-    from rdmapy.nvme.host.errors import CommandError, ConnectRejected, VerificationError
+    from rdmapy.nvme.host.errors import (
+        BrokenProtocol,
+        CommandError,
+        ConnectRejected,
+        InactiveNamespace,
+        VerificationError,
+    )
     from rdmapy.nvme.host.namespace import Namespace
     from rdmapy.nvme.host.queue import Queue, open_queue
     from rdmapy.nvme.host.request import Request
@@ -40,6 +46,7 @@ __all__ = [
     "AsyncEvent",
     "BadBlock",
     "BlockFault",
+    "BrokenProtocol",
     "CMReply",
     "CMRequest",
     "CMStatus",
@@ -58,6 +65,7 @@ __all__ = [
     "Feature",
     "IOOpcode",
     "InCapsuleSGL",
+    "InactiveNamespace",
     "KeyedSGL",
     "LBAFormat",
     "Latency",

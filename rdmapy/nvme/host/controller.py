@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import uuid
 
 from rdmapy._base.checks import instance, integer
 from rdmapy._base.core import core_of
@@ -12,11 +13,12 @@ from rdmapy._base.waiting import Exchange, blocking, deadline_after
 from rdmapy.errors import ClosedError, Disconnected, RdmaError, TimedOut
 from rdmapy.nvme.host import logs, steps
 from rdmapy.nvme.host.association import Association, ControllerCore, Settings
+from rdmapy.nvme.host.errors import CommandError, InactiveNamespace
 from rdmapy.nvme.host.namespace import Namespace
 from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
 from rdmapy.nvme.transport import ProtectionDomain, Resource
-from rdmapy.nvme.transport.capsule import Capsule
+from rdmapy.nvme.transport.capsule import INBOUND, Capsule
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.admin import AsyncEvent
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
@@ -26,6 +28,7 @@ from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NamespaceIn
 from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog, unpack_error_log
 from rdmapy.nvme.wire.nqn import check_nqn, default_host_id, default_host_nqn
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
+from rdmapy.nvme.wire.status import Status
 
 _SHUTDOWN_SECONDS = 5
 _LONGEST_KEEP_ALIVE = 0xFFFF_FFFF // 1000
@@ -89,17 +92,20 @@ class Controller(Resource):
         """Identify a namespace, for I/O.
 
         Raises:
-            ValueError: the controller has no such namespace.
+            InactiveNamespace: the controller has no such namespace.
         """
         nsid = integer("nsid", nsid, 1, ALL_NAMESPACES - 1)
         command = admin.identify(IdentifyType.NAMESPACE, nsid=nsid)
-        raw = yield from self._association.admin.fetch(
-            command, IDENTIFY_SIZE, deadline_after(timeout)
+        core, capsule = self._association.admin, Capsule.of(command, INBOUND, IDENTIFY_SIZE)
+        sent = yield from core.execute(capsule, deadline_after(timeout), check=False)
+        if sent.succeeded and (info := NamespaceInfo.unpack(sent.data)).active:
+            return Namespace(self, nsid, info)
+        status = Request(sent).status
+        absent = status in (Status.SUCCESS, Status.INVALID_NAMESPACE) or (
+            status == Status.INVALID_FIELD and nsid > self.info.nn
         )
-        info = NamespaceInfo.unpack(raw)
-        if not info.active:
-            raise ValueError(f"namespace {nsid} is not active on this controller")
-        return Namespace(self, nsid, info)
+        kind = InactiveNamespace if absent else CommandError
+        raise core.command_error(sent, core.describe_history(), kind)
 
     @blocking
     def namespace_ids(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[list[int]]:
@@ -298,6 +304,7 @@ def connect(
     port: int = DEFAULT_PORT,
     source: str | None = None,
     host_nqn: str | None = None,
+    host_id: uuid.UUID | None = None,
     io_queues: int = 1,
     queue_depth: int = 32,
     keep_alive: float | None = 5,
@@ -311,6 +318,8 @@ def connect(
         subsystem: its NQN. `DISCOVERY_NQN` gives a discovery controller, with no I/O queues.
         source: the local address to connect from.
         host_nqn: by default that in /etc/nvme/hostnqn, or else one made up for this process.
+        host_id: by default that in /etc/nvme/hostid for the default NQN, or else one derived from
+            the NQN.
         io_queues: how many to ask for. The controller may grant fewer.
         queue_depth: the commands outstanding on each, cut to the controller's limits.
         keep_alive: the seconds of silence after which either side gives the other up. None or 0
@@ -326,6 +335,8 @@ def connect(
     """
     deadline = deadline_after(timeout)
     host_nqn = default_host_nqn() if host_nqn is None else check_nqn(host_nqn, what="host_nqn")
+    if host_id is None:
+        host_id = default_host_id(host_nqn)
     association = Association(
         Settings(
             host=host,
@@ -333,7 +344,7 @@ def connect(
             source=source,
             subsystem=check_nqn(subsystem, what="subsystem"),
             host_nqn=host_nqn,
-            host_id=default_host_id(host_nqn),
+            host_id=instance("host_id", host_id, uuid.UUID),
             io_queues=integer("io_queues", io_queues, 0, 0xFFFF),
             queue_depth=min(integer("queue_depth", queue_depth, 1, 1 << 16), MAX_DEPTH),
             keep_alive=_checked_keep_alive(keep_alive),

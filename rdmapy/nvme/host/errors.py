@@ -93,6 +93,25 @@ class CommandError(RdmaError):
         super().__init__(message.rstrip())
 
 
+class InactiveNamespace(CommandError, ValueError):
+    """A controller has no active namespace with that id.
+
+    `status` is its answer to Identify: success for an id that it could have, or else a refusal.
+    """
+
+    def __init__(
+        self,
+        command: Command,
+        completion: Completion,
+        *,
+        queue_id: int,
+        history: Sequence[str] = (),
+    ) -> None:
+        super().__init__(command, completion, queue_id=queue_id, history=history)
+        refusal = f": {self}" if self.status else ""
+        self.args = (f"namespace {command.nsid} is not active on this controller{refusal}",)
+
+
 class VerificationError(RdmaError):
     """Blocks that were read back are not what was written.
 
@@ -108,7 +127,7 @@ class VerificationError(RdmaError):
 
 
 class BrokenProtocol(ProtocolError, Disconnected):
-    """A violation ends its queue, and a caller may be written for either."""
+    """A target broke the protocol, which has ended the queue. Either base class catches it."""
 
 
 def queue_name(queue_id: int) -> str:

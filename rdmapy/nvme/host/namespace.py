@@ -260,7 +260,7 @@ class Namespace:
     def run_load(
         self,
         *,
-        size: int = 4096,
+        size: int = runs.DEFAULT_SIZE,
         depth: int | None = None,
         count: int | None = None,
         duration: float | None = None,
@@ -280,7 +280,8 @@ class Namespace:
         The first failure stops it. A timeout or Ctrl-C also loses the controller.
 
         Args:
-            size: the bytes in each command.
+            size: the bytes in each command, in whole blocks. By default, the blocks that hold 4096
+                bytes of data, with any metadata, or one block if that is larger.
             depth: how many are kept outstanding; by default as many as the queue takes.
             write_fraction: the share of writes, from 0 to 1. They destroy data.
             random: choose places by `seed`, instead of going through them in order.

@@ -198,9 +198,11 @@ class QueueCore(CommandQueue):
     def describe_history(self) -> tuple[str, ...]:
         return tuple(map(self.describe_fully, self.history))
 
-    def command_error(self, sent: Sent, history: tuple[str, ...] = ()) -> CommandError:
+    def command_error(
+        self, sent: Sent, history: tuple[str, ...] = (), kind: type[CommandError] = CommandError
+    ) -> CommandError:
         command, completion = Command.unpack(sent.command), Completion.unpack(sent.answer)
-        return CommandError(command, completion, queue_id=self.queue_id, history=history)
+        return kind(command, completion, queue_id=self.queue_id, history=history)
 
     def error(self, unanswered: str = "") -> RdmaError:
         """What to raise now that the queue has ended. `unanswered` names a command that was out."""

@@ -13,11 +13,19 @@ from rdmapy.nvme.load.engine import Engine, Progress
 from rdmapy.nvme.load.plan import Plan, at_random, in_order, listed
 from rdmapy.nvme.load.result import LoadResult
 from rdmapy.nvme.load.verifier import Verifier
+from rdmapy.nvme.wire.identify import format_in_use
 
 if TYPE_CHECKING:
     from rdmapy.nvme.host.namespace_core import NamespaceCore
 
 _ENDLESS = 1 << 63
+
+
+class _DefaultSize(int):
+    """Tells a size that was left out, which adapts to the blocks, from the same number given."""
+
+
+DEFAULT_SIZE: int = _DefaultSize(4096)
 
 
 def run_load(
@@ -39,6 +47,9 @@ def run_load(
 ) -> Exchange[LoadResult]:
     deadline_after(timeout)
     core, block_size = namespace.queue(queue_id), namespace.block_size
+    if size is DEFAULT_SIZE:
+        fitting = size >> format_in_use(namespace.info).lbads
+        size = min(fitting or 1, namespace.most_blocks) * block_size
     step = _blocks_in(namespace, size)
     lba, _ = namespace.range(lba, 1)
     _, blocks = namespace.range(lba, namespace.blocks - lba if blocks is None else blocks)
