@@ -219,7 +219,6 @@ class WorkBase:
     _waiters: int
 
     def _prepare(self, queue: QueueBase, requests: tuple[Any, ...], buffers: int, /) -> None: ...
-    def _post_batch(self) -> Self: ...
 
 class SendRingBase:
     longest: int

@@ -408,5 +408,7 @@ static PyType_Spec work_spec = SPEC(Work, Py_TPFLAGS_HAVE_GC,
 		{0}}},
 	{Py_tp_methods, (PyMethodDef[]){
 		METHOD("_prepare", work_prepare, METH_VARARGS),
-		METHOD("_post_batch", work_post_batch, METH_NOARGS),
+		{"_post_batch", (PyCFunction)work_post_batch, METH_NOARGS, "_post_batch($self, /)\n--\n\n"
+		 "Post every request, and return the batch. It may be posted again once it has finished.\n\n"
+		 "Raises:\n    QueueFull: it is still in flight, or its queue or completion queue has no room."},
 		{0}}});

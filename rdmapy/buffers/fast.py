@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from rdmapy._base.checks import BytesLike, instance, integer
 from rdmapy._base.core import core_of
-from rdmapy._base.waiting import Exchange, blocking, deadline_after, exchange_of
+from rdmapy._base.waiting import Exchange, blocking_form_of, deadline_after, exchange_of, run
 from rdmapy.buffers.mapping import FastRegMapping, Grant, Slots
 from rdmapy.buffers.placement import Placement, Placer, Segment
 from rdmapy.errors import PoolExhausted
@@ -97,7 +97,32 @@ class FastRegPool(Resource):
             in_use=self._count - len(self._slots.free),
         )
 
-    @blocking
+    def _map(
+        self,
+        memory: Segment | Sequence[Segment],
+        access: Access,
+        deadline: float,
+        bind_timeout: float | None,
+    ) -> Exchange[FastRegMapping]:
+        deadline_after(bind_timeout)
+        while True:
+            try:
+                mapping, bind = self._start(memory, access)
+                break
+            except PoolExhausted:
+                if time.monotonic() >= deadline:
+                    raise
+            yield self._slots, deadline
+        try:
+            if bind is not None:
+                yield from exchange_of(Work.wait)(bind, timeout=bind_timeout)
+            handle_of(mapping).check_open()
+        except BaseException:
+            insist(abandon, mapping)
+            raise
+        return mapping
+
+    @blocking_form_of(_map)
     def map(
         self,
         memory: Segment | Sequence[Segment],
@@ -105,7 +130,7 @@ class FastRegPool(Resource):
         *,
         timeout: float | None = 0,
         bind_timeout: float | None = None,
-    ) -> Exchange[FastRegMapping]:
+    ) -> FastRegMapping:
         """Open `memory` to the peer as one range, `mapping.remote`. The key works on return.
 
         Args:
@@ -122,19 +147,14 @@ class FastRegPool(Resource):
             QueueFull: the send queue or its completion queue has no room.
             CompletionError: the queue pair has failed.
         """
-        deadline, _ = deadline_after(timeout), deadline_after(bind_timeout)
-        while True:
-            try:
-                mapping, bind = self._start(memory, access)
-                break
-            except PoolExhausted:
-                if time.monotonic() >= deadline:
-                    raise
-            yield self._slots, deadline
+        if timeout != 0 or bind_timeout is not None:
+            return run(self._map(memory, access, deadline_after(timeout), bind_timeout))
+        mapping, bind = self._core.start(self, memory, access)
         try:
-            if bind is not None and not core_of(bind).linger(bind, 0.0):
-                yield from exchange_of(Work.wait)(bind, timeout=bind_timeout)
-            handle_of(mapping).check_open()
+            if bind is not None:
+                bind.wait()
+            if handle_of(mapping).closed:
+                raise handle_of(mapping).closed_error()
         except BaseException:
             insist(abandon, mapping)
             raise
@@ -182,8 +202,11 @@ class Mapper:
         the mapping may only be given to `abandon`: releasing it makes the queue pair fail.
         """
         rights = window_rights(access)
-        segments = tuple(memory) if isinstance(memory, (list, tuple)) else (memory,)
-        buffers = [segment for segment in segments if isinstance(segment, Buffer)]
+        if isinstance(memory, (list, tuple)):
+            segments = tuple(memory)
+            buffers = [segment for segment in segments if isinstance(segment, Buffer)]
+        else:
+            segments, buffers = (memory,), [memory] if isinstance(memory, Buffer) else []
         placement = Placement(buffers)
         grant = Grant(self.slots, placement)
         try:
@@ -217,13 +240,15 @@ class Mapper:
 
     def _bind(self, grant: Grant, rights: int, owners: object) -> FastRegMapping:
         assert grant.window is not None
-        window = grant.window
+        window, placement = grant.window, grant.placement
         with window.handle:
             key = window.next_key()
             grant.guard(window.handle, key)
             mapping = _mapping(grant, rights, owners)
             # Not the mapping itself: the grant keeps its bind, and must not keep that alive.
-            extent = Buffer(core_of(mapping), grant, mapping.address, len(mapping), None, True)
+            extent = Buffer(
+                core_of(mapping), grant, placement.address, placement.length, None, True
+            )
             bind = window.encode_bind(extent, key, rights, 0)
             self._qp.send.post(*bind, CLAIMED, None, None, grant.binds)
             window.bound_to(key)

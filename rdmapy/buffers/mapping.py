@@ -41,7 +41,7 @@ class Grant(Handle):
 
     def __init__(self, slots: Slots, placement: Placement) -> None:
         """It comes before all that it holds, so that closing it undoes any part of a mapping."""
-        super().__init__("mapping", self._end, None)
+        Handle.__init__(self, "mapping", self._end, None)
         self._slots, self.placement = slots, placement
         self.window: NativeWindow | None = None
         self.binds: list[Work] = []
@@ -89,7 +89,7 @@ class Grant(Handle):
             return
         if (key := self._key) is not None:
             insist(self._revoke, key)
-        super().close()
+        Handle.close(self)
         if key is not None and self.users:
             self._slots.collect()
 

@@ -45,7 +45,7 @@ class Placement:
 
     def __init__(self, buffers: list[Buffer]) -> None:
         # Closing any of these ends the mapping.
-        self.handles = {handle_of(buffer): None for buffer in buffers}
+        self.handles = dict.fromkeys(map(handle_of, buffers))
         self.leases: list[Buffer] = []
         self.bounced = self.registered = False
         self.copy_to: Sequence[memoryview] = ()
@@ -101,7 +101,8 @@ class Placer:
     ) -> None:
         """`buffers` are those of the segments that are registered already."""
         for buffer in buffers:
-            handle_of(buffer).check_open()
+            if handle_of(buffer).closed:
+                raise handle_of(buffer).closed_error()
             if peer_writes and not core_of(buffer).domain & _LOCAL_WRITE:
                 raise ValueError("memory is read-only, but has to be written to")
         views: list[memoryview] = []
@@ -126,13 +127,14 @@ class Placer:
         """Place them where they are, if they follow each other in one region."""
         region, start, end = None, 0, 0
         for buffer in buffers:
-            if not len(buffer):
+            if not (length := len(buffer)):
                 continue
             if region is None:
-                region, start, end = core_of(buffer), buffer.address, buffer.address
-            if core_of(buffer) is not region or buffer.address != end:
+                region, start = core_of(buffer), buffer.address
+                end = start
+            elif core_of(buffer) is not region or buffer.address != end:
                 return False
-            end += len(buffer)
+            end += length
         if region is None:
             return False
         placement.region, placement.address, placement.length = region, start, end - start

@@ -207,8 +207,11 @@ class GsiPort(Resource):
             QueueFull: the send ring is full.
         """
         queues, deadline = self._queues, deadline_after(timeout)
-        packed = instance("mad", mad, Mad).pack()
-        route = yield from self._core.route(to, qp_number, deadline)
+        packed = (mad if type(mad) is Mad else instance("mad", mad, Mad)).pack()
+        queues.handle.check_open()
+        route = self._addresses.known(to, qp_number) or (
+            yield from self._core.route(to, qp_number, deadline)
+        )
         if not mad.is_response:
             queues.guard.run(queues.sorter.expect, mad.transaction_id)
         queues.guard.run(queues.send, pkey, pkey_index, route, packed, context)

@@ -52,10 +52,9 @@ class Batch(Work):
     def __len__(self) -> int:
         return self._count
 
-    def post(self) -> Self:
-        """Post every request, and return the batch. It may be posted again once it has finished.
+    if TYPE_CHECKING:
 
-        Raises:
-            QueueFull: it is still in flight, or its queue or completion queue has no room.
-        """
-        return self._post_batch()
+        def post(self) -> Self: ...
+
+    else:
+        post = Work._post_batch  # noqa: SLF001  a Python frame would add a fifth to its cost

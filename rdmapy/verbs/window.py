@@ -29,6 +29,7 @@ _MW_BIND = int(Access.MW_BIND)
 _FENCE_OR_UNSIGNALED = 2  # bits
 _UNSIGNALED = int(SendFlags.UNSIGNALED)
 _SOFTWARE_VENDORS = (0, 0xFFFFFF)
+_BIND, _RANK = Opcode.BIND, Rank.WINDOW  # looking up a member costs hundreds of instructions
 
 
 # The last key byte that each window index was bound with. An adapter may give a new window the
@@ -60,7 +61,7 @@ class NativeWindow:
         """`parent` is the domain's handle, or one below it. `allocate` comes next."""
         self.on_closed: Callable[[], None] | None = None
         self.address = 0
-        self.handle = Handle("memory window", self._deallocate, None, Rank.WINDOW)
+        self.handle = Handle("memory window", self._deallocate, None, _RANK)
         self.handle.attach((parent,))
 
     def allocate(self, pd: DomainCore) -> None:
@@ -81,8 +82,8 @@ class NativeWindow:
         return self.key & ~0xFF | byte
 
     def encode_bind(self, local: Buffer, key: int, rights: int, flags: int) -> Encoded:
-        options = (Opcode.BIND, flags, key, self.address, core_of(local).native, rights)
-        return Encoded(Opcode.BIND, local, None, options)
+        options = (_BIND, flags, key, self.address, core_of(local).native, rights)
+        return Encoded(_BIND, local, None, options)
 
     def bound_to(self, key: int) -> None:
         """The next bind has to present this key, and providers do not store it."""
