@@ -141,6 +141,14 @@ class Disconnected(RdmaError, ConnectionError):
     """The connection has ended. The message says how."""
 
 
+class ConnectionFailed(CompletionError, Disconnected):
+    """Work failed, and that has ended its connection."""
+
+
+class FlushedByClose(CompletionError, ClosedError):
+    """Work was still in flight when its queue pair was closed."""
+
+
 class Unreachable(RdmaError, ConnectionError):
     """The peer's connection manager did not answer, or the attempt broke off.
 

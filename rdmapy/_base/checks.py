@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import re
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from rdmapy._base.owners import anchored
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as _SupportsBuffer
@@ -17,9 +17,6 @@ else:
     BytesLike = Any
 
 _T = TypeVar("_T")
-
-_FIELD_NAME = re.compile(r":[^:]*:")
-_POINTER_CODE = re.compile(r"[OPXz&]|Z(?![efdg])")
 
 
 def integer(name: str, value: int, low: int, high: int, *, limit: str = "") -> int:
@@ -54,34 +51,11 @@ def byte_view(name: str, memory: BytesLike, *, writable: bool = False) -> memory
             f"not {type(memory).__name__}"
         ) from None
     with view:
-        if _holds_pointers(view):
-            raise TypeError(f"{name} holds Python objects or pointers, which RDMA must not touch")
-        if not view.c_contiguous:
-            raise ValueError(f"{name} is not contiguous in C order; pass a copy that is")
         if writable and view.readonly:
             raise ValueError(f"{name} is read-only, but has to be written to")
-        return view.cast("B") if view.nbytes else memoryview(bytearray())
-
-
-def _holds_pointers(view: memoryview) -> bool:
-    owner = view.obj  # a cast hides the format, so ask the object that the memory belongs to
-    if type(owner) in (bytes, bytearray):
-        return False
-    ctypes = sys.modules.get("ctypes")
-    if ctypes and isinstance(owner, ctypes.Array | ctypes.Structure | ctypes.Union):
-        return _ctype_holds_pointers(type(owner), ctypes)
-    with memoryview(view if owner is None else owner) as whole:
-        return whole.format != "B" and bool(_POINTER_CODE.search(_FIELD_NAME.sub("", whole.format)))
-
-
-def _ctype_holds_pointers(kind: Any, ctypes: Any) -> bool:
-    """Unions, packed structures and inherited fields do not show in a buffer's format."""
-    if issubclass(kind, ctypes.Array):
-        return _ctype_holds_pointers(kind._type_, ctypes)
-    if issubclass(kind, ctypes.Structure | ctypes.Union):
-        fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
-        return any(_ctype_holds_pointers(field[1], ctypes) for field in fields)
-    return not issubclass(kind, ctypes._SimpleCData) or kind._type_ in "OPXzZ"
+        if type(view.obj) in (bytes, bytearray) and view.c_contiguous and view.nbytes:
+            return view.cast("B")
+        return anchored(name, view)
 
 
 @contextlib.contextmanager

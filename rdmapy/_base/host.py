@@ -6,19 +6,21 @@ is missing, and reports a node that it may not open as one that does not exist.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import resource
 from collections.abc import Collection
 from typing import NamedTuple, TypeVar
 
-from rdmapy._base import sysfs
+from rdmapy._base import descriptors, sysfs
 from rdmapy._base.sysfs import SysfsPort
 from rdmapy.errors import VerbsError
 
 _NODES = "/dev/infiniband"
 _CAP_IPC_LOCK = 14
 _IFF_UP = 1
+_FORK_VARIABLES = ("RDMAV_FORK_SAFE", "IBV_FORK_SAFE")
 _SOFT_ROCE = "`modprobe rdma_rxe` and `rdma link add rxe0 type rxe netdev INTERFACE`"
 # A network driver, and the module that adds RDMA to its adapters.
 _RDMA_MODULES = {
@@ -139,7 +141,8 @@ def _diagnose_node(subject: str, node: str, sysfs_folder: str) -> Diagnosis | No
 
 
 def explain_open_failure(device: str, errno: int) -> str:
-    if device in sysfs.device_names() and (diagnosis := diagnose_access(device)):
+    can_look = errno not in descriptors.SHORTAGES
+    if can_look and device in sysfs.device_names() and (diagnosis := diagnose_access(device)):
         return str(diagnosis)
     return f"cannot open {device}: {os.strerror(errno)}.\n{_advise_on(errno)}"
 
@@ -151,14 +154,15 @@ def explain_no_cm(errno: int) -> str:
             f"{subject} needs {_NODES}/rdma_cm, and the module rdma_ucm, which makes it, is not "
             "loaded.\nRun `modprobe rdma_ucm` on the host."
         )
-    if diagnosis := _diagnose_node(subject, "rdma_cm", folder):
+    can_look = errno not in descriptors.SHORTAGES
+    if can_look and (diagnosis := _diagnose_node(subject, "rdma_cm", folder)):
         return str(diagnosis)
     return f"cannot open {subject}: {os.strerror(errno)}.\n{_advise_on(errno)}"
 
 
 def _advise_on(code: int) -> str:
-    if code in (errno.EMFILE, errno.ENFILE):
-        return "Close some files, or raise the limit with `ulimit -n`."
+    if code in descriptors.SHORTAGES:
+        return descriptors.ADVICE
     if code == errno.ENOMEM:
         return explain_locked_memory()
     return "See `dmesg`, and check that rdma-core is recent enough for the kernel's driver."
@@ -259,9 +263,16 @@ def diagnose_locked_memory() -> Diagnosis:
 
 
 def explain_locked_memory() -> str:
-    if may_lock_any_amount():
-        return "No locked-memory limit applies, so the host or the device is out of memory."
-    return sentences(diagnose_locked_memory())
+    with contextlib.suppress(VerbsError):  # out of descriptors as well
+        if may_lock_any_amount():
+            return "No locked-memory limit applies, so the host or the device is out of memory."
+        return sentences(diagnose_locked_memory())
+    return "See the locked-memory limit, with `ulimit -l`."
+
+
+def fork_safety_variables() -> list[str]:
+    """Those that are set."""
+    return [name for name in _FORK_VARIABLES if os.environ.get(name, "0") != "0"]
 
 
 def sentences(diagnosis: Diagnosis | str) -> str:
@@ -281,4 +292,6 @@ _E = TypeVar("_E", bound=VerbsError)
 def errno_error(kind: type[_E], code: int, action: str, advice: str = "") -> _E:
     """An error that reads "cannot <action>: <what the code means>. <advice>"."""
     name = errno.errorcode.get(code, f"errno {code}")
+    if code in descriptors.SHORTAGES:
+        advice = descriptors.ADVICE
     return kind(f"cannot {action}: {os.strerror(code)} ({name}). {advice}".rstrip(), errno=code)

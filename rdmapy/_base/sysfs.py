@@ -6,7 +6,7 @@ import os
 import socket
 from typing import NamedTuple
 
-from rdmapy._base.checks import ignoring_system_errors
+from rdmapy._base.descriptors import if_present
 
 DEVICES = "/sys/class/infiniband"
 VERBS = "/sys/class/infiniband_verbs"
@@ -15,13 +15,13 @@ INTERFACES = "/sys/class/net"
 
 def read(path: str) -> str:
     """Empty if it cannot be read: attributes come and go with the state of a device."""
-    with ignoring_system_errors(), open(path, "rb", buffering=0) as file:
+    with if_present(f"read {path}"), open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.readall()).strip()
     return ""
 
 
 def entries(folder: str) -> list[str]:
-    with ignoring_system_errors():
+    with if_present(f"list {folder}"):
         return sorted(os.listdir(folder))
     return []
 

@@ -11,8 +11,10 @@ def escape(text: str | bytes) -> str:
 
 
 def format_address(address: tuple[str, int]) -> str:
-    """`host:port`, with brackets around an IPv6 host."""
+    """`host:port`, with brackets around an IPv6 host. Port 0 stands for none, and is left out."""
     host, port = address
+    if not port:
+        return host
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

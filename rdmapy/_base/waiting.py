@@ -113,7 +113,10 @@ def deadline_after(timeout: float | None) -> float:
             return time.monotonic() + timeout
     except TypeError:
         raise TypeError(f"timeout must be seconds or None, not {timeout!r}") from None
-    raise ValueError(f"timeout must not be negative, but is {timeout!r}")
+    except OverflowError:  # an int beyond any float
+        return math.inf
+    rule = "must not be negative" if timeout < 0 else "must be a number of seconds"
+    raise ValueError(f"timeout {rule}, but is {timeout!r}")
 
 
 def until(ready: Callable[[], object], signal: Signal, deadline: float) -> Exchange[bool]:

@@ -12,11 +12,12 @@ typedef struct {
 	char gone;  /* destroyed, and no longer anybody's child */
 	char stuck; /* the kernel refused to destroy the native object */
 	PyObject *name, *pointer, *destructor, *destroy, *parents, *signal, *children;
+	PyObject *kept; /* the region of a buffer that was dropped, until the device has let go of it */
 } Hold;
 
 #define HOLD_REFERENCES(apply, hold) \
 	apply(hold->name); apply(hold->pointer); apply(hold->destructor); apply(hold->destroy); \
-	apply(hold->parents); apply(hold->signal); apply(hold->children)
+	apply(hold->parents); apply(hold->signal); apply(hold->children); apply(hold->kept)
 
 struct Entry;
 static int end_lease(struct Entry *entry);
@@ -83,6 +84,8 @@ static void destroy(struct error *first, Hold *hold)
 	}
 	if (finished)
 		Py_CLEAR(hold->destroy);
+	if (finished && !hold->stuck)
+		Py_CLEAR(hold->kept);
 	Py_DECREF((PyObject *)hold);
 }
 

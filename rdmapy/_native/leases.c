@@ -511,8 +511,9 @@ static void buffer_finalize(Buffer *buffer)
 	PyObject *type, *value, *traceback;
 	struct error first = {0};
 
-	if (buffer->is_slice || !buffer->handle || buffer->handle->gone)
+	if (buffer->is_slice || !buffer->handle || (buffer->handle->gone && !buffer->handle->stuck))
 		return;
+	replace(&buffer->handle->kept, ref(buffer->region ? (void *)buffer->region : Py_None));
 	PyErr_Fetch(&type, &value, &traceback);
 	if (buffer->handle->closed)
 		settle(&first, buffer->handle);

@@ -53,7 +53,7 @@ def _parse_sizes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) 
     "-W", "--timeout", type=DURATION, default=10, show_default=True,
     help="Time to wait for the connection, and for each completion.",
 )  # fmt: skip
-@click.option("-I", "--source", metavar="ADDRESS", help="The local address to send from.")
+@click.option("-I", "--source", metavar="SOURCE", help="The address, interface or device to use.")
 @click.option(
     "-p", "--port", type=click.IntRange(0, 65535), metavar="PORT",
     help="The server's port.  [default: 7175]",
@@ -99,7 +99,7 @@ def command(
     try:
         with until_stopped(), contextlib.ExitStack() as stack:
             if host is None:
-                server = stack.enter_context(BenchServer(source or own_address(), port))
+                server = stack.enter_context(BenchServer(own_address(source, timeout), port))
                 host, port = server.start().address
             client = Client(host, port, largest=sizes[-1], source=source, timeout=timeout)
             stack.enter_context(client)

@@ -19,7 +19,10 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @click.command("doctor")
 @click.argument("host", required=False)
 @click.option(
-    "-I", "--source", metavar="ADDRESS", help="Check this local address, and start from it."
+    "-I",
+    "--source",
+    metavar="SOURCE",
+    help="Check and start from this address, interface or device.",
 )
 @click.option(
     "-W",

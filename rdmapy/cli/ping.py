@@ -76,7 +76,7 @@ def _parse_pkey(_: click.Context, __: click.Parameter, text: str | None) -> int 
     "-W", "--timeout", type=DURATION,
     help="Time to wait for the connection, and for each reply.  [default: 10; 1 with --gsi]",
 )  # fmt: skip
-@click.option("-I", "--source", metavar="ADDRESS", help="The local address to send from.")
+@click.option("-I", "--source", metavar="SOURCE", help="The address, interface or device to use.")
 @click.option(
     "-p", "--port", type=click.IntRange(0, 65535), metavar="PORT",
     help="The server's port.  [default: 7174]",

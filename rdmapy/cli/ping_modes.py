@@ -115,7 +115,7 @@ class _Ping:
         options = self.options
         with contextlib.ExitStack() as stack:
             if options.host is None:
-                server = PingServer(options.source or own_address(), options.port or 0)
+                server = PingServer(own_address(options.source, self.timeout), options.port or 0)
                 host, port = stack.enter_context(server).start().address
             else:
                 host, port = options.host, protocol.PORT if options.port is None else options.port
@@ -223,7 +223,7 @@ class _Gsi(_Ping):
         from rdmapy.ping.gsi import GsiProbe
 
         options = self.options
-        host = options.host or options.source or own_address()
+        host = options.host or own_address(options.source, _TIMEOUT)
         self.facts.update(host=host, size=None, pkey=options.pkey)
         with GsiProbe(host, source=options.source, timeout=options.timeout or _TIMEOUT) as probe:
             self.facts.update(address=probe.peer, device=probe.device, size=probe.size)
@@ -232,6 +232,7 @@ class _Gsi(_Ping):
                 self._try_each(probe)
                 return
             pkey = self.facts["pkey"] = options.pkey or probe.default_pkey
+            probe.check_member(pkey)
             self.say(f"GSI PING {probe.peer} on {probe.device}: P_Key {pkey:#06x}")
             self.repeat(functools.partial(self._ping, probe, pkey))
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import socket
 
 from rdmapy._base import sysfs
-from rdmapy._base.checks import ignoring_system_errors
+from rdmapy._base.descriptors import check_descriptors, if_present
 from rdmapy._base.host import (
     Diagnosis,
     diagnose_no_address,
@@ -21,18 +20,19 @@ from rdmapy._base.host import (
 )
 from rdmapy._base.sysfs import SysfsPort
 from rdmapy._base.text import format_address
-from rdmapy._native import Pointer, check, error_number, ffi, lib
-from rdmapy.cm.sockaddr import Address, from_native, interface_addresses, parse
-from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable
-from rdmapy.verbs.context import check_descriptors, device_name
+from rdmapy._native import Pointer, error_number, lib
+from rdmapy.cm.sockaddr import Address, interface_addresses, parse
+from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable, VerbsError
+from rdmapy.verbs.context import device_name
 from rdmapy.verbs.device import list_devices
 from rdmapy.verbs.enums import PortState
 from rdmapy.verbs.handle import Handle
+from rdmapy.verbs.interfaces import preference_of
 from rdmapy.verbs.port import query_attributes
 
 
 def create_event_channel(handle: Handle) -> Pointer:
-    check_descriptors()
+    check_descriptors("open the RDMA connection manager")  # which loads providers, once
     channel = handle.try_create(lib.rdma_create_event_channel, (), lib.rdma_destroy_event_channel)
     if not channel:
         code = error_number(-1)
@@ -60,11 +60,14 @@ def _serving_port(channel: Handle, address: Address) -> SysfsPort | None:
 def served_addresses() -> dict[Address, SysfsPort]:
     """The addresses of `local_addresses`, in its order, each with its port."""
     candidates = [address for address in interface_addresses() if not address.ip.is_loopback]
-    candidates.sort(key=lambda address: (address.ip.is_link_local, address.ip.version))
+    candidates.sort(key=lambda address: preference_of(address.gid))
     channel = Handle("CM channel")
     try:
         create_event_channel(channel)
-        return {a: port for a in candidates if (port := _serving_port(channel, a))}
+        served = {a: port for a in candidates if (port := _serving_port(channel, a))}
+        if len(served) < len(candidates):  # librdmacm opens each device at its first address
+            check_descriptors("look for this host's RDMA addresses")
+        return served
     finally:
         channel.close()
 
@@ -110,23 +113,12 @@ def _one_line(diagnosis: Diagnosis | str) -> str:
 
 def _interface_of(address: Address) -> str | None:
     """None if the address is not local."""
-    first = ffi.new("struct ifaddrs **")
-    check(lib.getifaddrs(first), "list the addresses of this host")
-    try:
-        entry = first[0]
-        while entry:
-            local = from_native(entry.ifa_addr)
-            if local and local.host == address.host:
-                return os.fsdecode(ffi.string(entry.ifa_name)).partition(":")[0]  # eth0:1 is eth0
-            entry = entry.ifa_next
-    finally:
-        lib.freeifaddrs(first[0])
-    return None
+    return interface_addresses().get(address._replace(port=0))
 
 
 def _interface_towards(host: str) -> str | None:
     """The interface of the address that the routing table picks. No packet is sent."""
-    with ignoring_system_errors(), contextlib.suppress(ValueError):
+    with if_present(f"look for the route to {host}"), contextlib.suppress(ValueError):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(socket.getaddrinfo(host, 9, family, flags=socket.AI_NUMERICHOST)[0][4])
@@ -136,9 +128,14 @@ def _interface_towards(host: str) -> str | None:
     return None
 
 
-def _ports_under(interface: str) -> list[SysfsPort]:
+def ports_under(interface: str) -> list[SysfsPort]:
     interfaces = sysfs.with_lower_interfaces(interface)
     return [port for port in sysfs.ports() if port.local_interface in interfaces]
+
+
+def is_routed_over_rdma(peer: Address) -> bool:
+    interface = _interface_towards(peer.host)
+    return bool(interface and ports_under(interface))
 
 
 def _fault_of(ports: list[SysfsPort]) -> Diagnosis | None:
@@ -159,7 +156,7 @@ def check_usable(address: Address, action: str, *, wildcard_ok: bool) -> None:
             f"cannot {action}: no RDMA device serves {ip}.\n{explain_usable_addresses()}",
             errno=errno.ENODEV,
         )
-    if ip.version == 6 and ip.is_link_local and not address.zone:
+    if address.lacks_zone:
         raise AddressError(
             f"cannot {action}: a link-local address needs its zone, as in {ip}%INTERFACE.\n"
             + explain_usable_addresses(),
@@ -175,6 +172,7 @@ def bind_error(code: int, address: Address, action: str) -> AddressError:
     elif code == errno.EACCES:
         advice = "Ports below 1024 need CAP_NET_BIND_SERVICE."
     else:
+        check_descriptors(action)
         advice = explain_unserved(address)
     return errno_error(AddressError, code, action, advice)
 
@@ -188,7 +186,7 @@ def explain_unserved(address: Address) -> str:
     host, interface = address.host, _interface_of(address)
     if interface is None:
         return f"{host} is not an address of this host.\n{explain_usable_addresses()}"
-    ports = _ports_under(interface)
+    ports = ports_under(interface)
     if fault := _fault_of(ports):
         return f"No RDMA device serves {host}: {fault}"
     why = (
@@ -202,21 +200,36 @@ def explain_unserved(address: Address) -> str:
 def explain_fault_towards(host: str) -> str | None:
     """What is wrong with the local port that leads to `host`, if anything is."""
     interface = _interface_towards(host)
-    if interface and (fault := _fault_of(_ports_under(interface))):
+    if interface and (fault := _fault_of(ports_under(interface))):
         return f"The route to it leaves by {interface}, but {fault}"
     return None
 
 
+def describe_change(local: Address) -> str | None:
+    """What has gone wrong with a connection's local address or its port, if anything has."""
+    if (interface := _interface_of(local)) is None:
+        return f"{local.host} is no longer an address of this host"
+    fault = _fault_of(ports_under(interface))
+    return fault and fault.cause
+
+
 def resolve_error(code: int, peer: tuple[str, int]) -> AddressError:
-    if fault := explain_fault_towards(peer[0]):
-        advice = fault
-    elif code in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENODATA):
-        advice = "It does not answer ARP or neighbour discovery.\nCheck the address with ping(8)."
-    elif code == errno.ENETUNREACH:
-        advice = f"This host has no route to it.\n{explain_usable_addresses()}"
-    else:
-        interface = _interface_towards(peer[0])
-        by = f", but by {interface}" if interface and not _ports_under(interface) else ""
-        advice = f"The route to it does not leave by an RDMA device{by}.\n"
-        advice += explain_usable_addresses()
-    return errno_error(AddressError, code, f"reach {format_address(peer)}", advice)
+    """It raises nothing, since the service thread calls it."""
+    action = f"reach {format_address(peer)}"
+    try:
+        check_descriptors(action)
+        return errno_error(AddressError, code, action, _explain_unresolved(code, peer[0]))
+    except VerbsError as error:
+        return AddressError(str(error), errno=error.errno)
+
+
+def _explain_unresolved(code: int, host: str) -> str:
+    if fault := explain_fault_towards(host):
+        return fault
+    if code in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENODATA):
+        return "It does not answer ARP or neighbour discovery.\nCheck the address with ping(8)."
+    if code == errno.ENETUNREACH:
+        return f"This host has no route to it.\n{explain_usable_addresses()}"
+    interface = _interface_towards(host)
+    by = f", but by {interface}" if interface and not ports_under(interface) else ""
+    return f"The route to it does not leave by an RDMA device{by}.\n{explain_usable_addresses()}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -11,12 +12,12 @@ from collections.abc import Callable
 from rdmapy._base.checks import BytesLike, byte_view, instance, integer
 from rdmapy._base.waiting import Exchange, blocking, blocking_form_of, deadline_after, run
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.errors import QueueFull, TimedOut
+from rdmapy.errors import QueueFull, RegistrationError, TimedOut
 from rdmapy.verbs import requests
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.enums import Opcode
+from rdmapy.verbs.enums import Access, CompletionStatus, Opcode
 from rdmapy.verbs.failures import describe, why_late
 from rdmapy.verbs.handle import Resource, insist
 from rdmapy.verbs.queue_pair import QueuePair
@@ -35,6 +36,12 @@ _LONGEST_COPY = 64 << 10
 _SEND, _WRITE, _READ = Opcode.SEND, Opcode.WRITE, Opcode.READ
 # Any other object has to be checked for pointers and gaps first.
 _PLAIN_DATA = (bytes, bytearray)
+_MAY_BE_TOO_LONG = (
+    CompletionStatus.LOCAL_LENGTH_ERROR,
+    CompletionStatus.LOCAL_QP_OPERATION_ERROR,
+    CompletionStatus.REMOTE_INVALID_REQUEST,
+    CompletionStatus.REMOTE_OPERATION_ERROR,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +60,14 @@ class Receives:
         return QueueSizes(max_send_wr=_SEND_DEPTH, max_recv_wr=self.depth)
 
 
+def _advise_on_size(recv_size: int, status: CompletionStatus, opcode: Opcode | None) -> str:
+    if status not in _MAY_BE_TOO_LONG or opcode not in (_SEND, Opcode.RECEIVE):
+        return ""
+    if opcode is _SEND:
+        return f"A peer that is rdmapy takes up to its recv_size, by default {DEFAULT_RECV_SIZE}."
+    return f"This end takes messages of up to {recv_size} bytes, which is its recv_size."
+
+
 class Connection(Resource):
     """Made by `connect` or by a `Listener`. It adds nothing to the wire, so any peer will do.
 
@@ -69,6 +84,7 @@ class Connection(Resource):
         )
         self._sends = session.send_ring(_LONGEST_IN_RING)
         self._receives = session.receive_ring(receives.size)
+        session.advise = functools.partial(_advise_on_size, receives.size)
 
     @property
     def peer(self) -> tuple[str, int]:
@@ -133,7 +149,7 @@ class Connection(Resource):
 
     @blocking_form_of(_recv)
     def recv(self, *, timeout: float | None = None) -> bytes:
-        """The next message, whole.
+        """The next message, whole. A write with immediate data counts as an empty one.
 
         Raises:
             Disconnected: the connection has ended, and every message has been handed over.
@@ -215,17 +231,38 @@ class Connection(Resource):
             self._check_connected()
             if not reads and (work := self._sends.post(opcode, view, remote, SIGNALED)):
                 yield from self._finish(work, deadline)
-            elif opcode is not _SEND and len(view) > _LONGEST_COPY:
-                with self._session.pd.register(view) as region:
+            elif remote is None or len(view) <= _LONGEST_COPY:
+                yield from self._copy(opcode, view, remote, deadline)
+            elif (region := self._try_to_register(view, reads)) is not None:
+                with region:
                     yield from self._transfer(opcode, region, remote, deadline)
             else:
-                with self._buffers.acquire(len(view) or 1) as lease:
-                    copy = lease[: len(view)]
-                    if not reads:
-                        copy.view[:] = view
-                    yield from self._perform(Encoded(opcode, copy, remote), deadline)
-                    if reads:
-                        view[:] = copy.view
+                if len(view) > remote.length:
+                    raise ValueError(f"the remote buffer has only {remote.length} bytes")
+                for start in range(0, len(view), _LONGEST_COPY):
+                    with view[start : start + _LONGEST_COPY] as piece:
+                        yield from self._copy(opcode, piece, remote[start:], deadline)
+
+    def _try_to_register(self, view: memoryview, as_sink: bool) -> Buffer | None:
+        """None for memory that cannot be pinned, or not all at once."""
+        with view[:] if as_sink else view.toreadonly() as exposed:
+            try:
+                return self._session.pd.register(
+                    exposed, Access.LOCAL_WRITE if as_sink else Access.NONE
+                )
+            except RegistrationError:
+                return None
+
+    def _copy(
+        self, opcode: Opcode, view: memoryview, remote: RemoteBuffer | None, deadline: float
+    ) -> Exchange[None]:
+        with self._buffers.acquire(len(view) or 1) as lease:
+            copy = lease[: len(view)]
+            if opcode is not _READ:
+                copy.view[:] = view
+            yield from self._perform(Encoded(opcode, copy, remote), deadline)
+            if opcode is _READ:
+                view[:] = copy.view
 
     def _atomic(self, encode: Callable[[Buffer], Encoded], timeout: float | None) -> Exchange[int]:
         deadline = deadline_after(timeout)

@@ -12,10 +12,11 @@ from rdmapy._base.reject_reason import RejectReason
 from rdmapy._base.waiting import Exchange, blocking, deadline_after, pause
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.mailbox import Mailbox, resolve
+from rdmapy.cm.names import peer_addresses, try_each
 from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.cm.sockaddr import Address, look_up
-from rdmapy.errors import AddressError, ConnectionRejected, RouteError, TimedOut
+from rdmapy.cm.sockaddr import Address
+from rdmapy.errors import ConnectionRejected, TimedOut
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import handle_of, insist
 
@@ -44,11 +45,12 @@ def connect(
 ) -> Exchange[Connection]:
     """Connect to `host`, an IPv4 or IPv6 address or a name.
 
-    A peer that remembers a stale connection is tried again, with back-off, until the timeout.
+    Each address of a name gets a turn. A peer that remembers a stale connection is tried again,
+    with back-off, until the timeout.
 
     Args:
         private_data: up to 56 bytes that go with the request.
-        source: the local address to connect from.
+        source: the local address, interface or device to connect from.
         recv_size: the longest message that can be received.
         recv_depth: how many messages can arrive unread before the sender is held back.
         pd: a domain on the right device. Connections on one domain share their buffer pools.
@@ -101,7 +103,7 @@ def dial(
         handle_of(instance("pd", pd, ProtectionDomain)).check_open()
     data = check_private_data_early(private_data, "connect")
 
-    def attempt(peer: Address) -> Exchange[_T]:
+    def attempt(peer: Address, deadline: float) -> Exchange[_T]:
         owner: Mailbox | Session
         owner = mailbox = yield from resolve(peer, source, deadline)
         try:
@@ -114,15 +116,17 @@ def dial(
             raise
         return made
 
-    peers = yield from look_up(host, port, deadline)
+    peers = yield from peer_addresses(host, port, deadline)
     backoff, rejection = _FIRST_BACKOFF, None
     while True:
         began = time.monotonic()
         try:
-            return (yield from _try_each(peers, attempt))
+            return (yield from try_each(peers, attempt, deadline, insisting=not wait_for_listener))
         except ConnectionRejected as error:
             rejection = error
         except TimedOut:
+            if time.monotonic() < deadline and wait_for_listener and len(peers) > 1:
+                continue  # each address has had only a turn
             if rejection is None or deadline - began > _LONG_ENOUGH:
                 raise
             break  # the reason for retrying says more than the attempt that was cut short
@@ -138,18 +142,3 @@ def dial(
 def _unheard(rejection: ConnectionRejected) -> bool:
     no_listener_on_iwarp = rejection.reason is None and rejection.retryable
     return rejection.reason == RejectReason.INVALID_SERVICE_ID or no_listener_on_iwarp
-
-
-def _try_each(peers: list[Address], attempt: Callable[[Address], Exchange[_T]]) -> Exchange[_T]:
-    """A name may have addresses that RDMA does not reach, or that the server does not listen on."""
-    errors: list[Exception] = []
-    for peer in peers:
-        try:
-            return (yield from attempt(peer))
-        except (AddressError, RouteError) as error:
-            errors.append(error)
-        except ConnectionRejected as error:
-            if any(error.private_data):
-                raise
-            errors.insert(0, error)
-    raise errors[0]

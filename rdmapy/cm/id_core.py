@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import BytesLike
 from rdmapy._base.host import errno_error
+from rdmapy._base.sysfs import SysfsPort
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import deadline_after
 from rdmapy._native import Pointer, error_number, ffi, lib
@@ -82,6 +83,12 @@ class IdCore:
         with self.handle as native:
             verbs = native.verbs
             return bool(verbs and verbs.device.transport_type == lib.IBV_TRANSPORT_IWARP)
+
+    @property
+    def is_infiniband(self) -> bool:
+        with self.handle as native:
+            port = native.port_num
+        return SysfsPort(self.device_name, port).is_infiniband
 
     def bind(self, address: Address) -> None:
         action = f"bind to {format_address(address.pair)}"

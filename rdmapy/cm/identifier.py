@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import logging
-import math
 import socket
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy._native import Pointer, error_number, ffi, lib
-from rdmapy.cm import sockaddr
+from rdmapy.cm import names, sockaddr
 from rdmapy.cm.events import CMEventType
 from rdmapy.cm.id_core import IdCore, milliseconds
 from rdmapy.cm.rejects import event_error, route_error
@@ -85,9 +84,12 @@ class CMId(Resource):
                 flow_label=socket.ntohl(record.flow_label) & 0xFFFFF,
             )
 
-    def bind(self, host: str, port: int = 0) -> None:
-        """Take a local address. Port 0 picks a free one, and "::" stands for every address."""
-        self._core.bind(run(sockaddr.look_up(host, port, math.inf))[0])
+    def bind(self, host: str, port: int = 0, *, timeout: float | None = 30) -> None:
+        """Take a local address, given as for `listen`. "::" stands for every address.
+
+        Port 0 picks a free one. `timeout` is for looking up a name.
+        """
+        self._core.bind(run(names.own_addresses(host, port, deadline_after(timeout)))[0])
 
     def listen(self, *, backlog: int = 1024) -> None:
         """Take requests on the bound address. Each is a CONNECT_REQUEST event."""
@@ -98,9 +100,10 @@ class CMId(Resource):
 
     def resolve_address(self, host: str, port: int, *, timeout: float = 4) -> None:
         """Find the device for a peer: ADDRESS_RESOLVED or ADDRESS_ERROR. `bind` sets a source."""
-        self._core.resolve_address(
-            run(sockaddr.look_up(host, port, deadline_after(timeout)))[0], timeout
-        )
+        peers = run(names.peer_addresses(host, port, deadline_after(timeout)))
+        if (own := sockaddr.parse(*self._core.address)) and not own.ip.is_unspecified:
+            peers.sort(key=lambda peer: peer.ip.version != own.ip.version)
+        self._core.resolve_address(peers[0], timeout)
 
     def resolve_route(self, *, timeout: float = 4) -> None:
         """Find the path to the peer: ROUTE_RESOLVED or ROUTE_ERROR."""

@@ -15,9 +15,10 @@ from rdmapy._base.waiting import Exchange, Signal, blocking, deadline_after
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.events import CMEvent
+from rdmapy.cm.names import own_addresses
 from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.request import ConnectRequest
-from rdmapy.cm.sockaddr import Address, look_up
+from rdmapy.cm.sockaddr import Address
 from rdmapy.errors import (
     AddressError,
     ConnectionRejected,
@@ -31,6 +32,7 @@ from rdmapy.verbs.handle import Handle, Resource, quiet
 DEFAULT_BACKLOG = 1024
 # How long a client that does not confirm may keep the next one waiting.
 _STALLED_SECONDS = 1.0
+_EVERY_ADDRESS = ("::", "0.0.0.0")  # IPv6 may be turned off
 
 
 class Backlog(Signal):
@@ -204,20 +206,22 @@ def _has_gone(error: BaseException) -> bool:
 
 
 @blocking
-def listen(host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG) -> Exchange[Listener]:
+def listen(
+    host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG, timeout: float | None = 30
+) -> Exchange[Listener]:
     """Listen on `host`, or with None on every address. Port 0 picks a free port.
 
-    Requests beyond `backlog` that you have not yet taken are rejected.
+    `host` is an address, or an interface, a device or a name, which stand for their best address.
+    Requests beyond `backlog` that you have not yet taken are rejected. `timeout` is for looking up
+    a name.
 
     Raises:
         AddressError: the port is in use, or no RDMA device serves the address.
     """
     backlog = integer("backlog", backlog, 1, 1 << 20)
-    addresses: list[Address] = []
-    for name in (
-        ("::", "0.0.0.0") if host is None or host == "" else (host,)
-    ):  # IPv6 may be turned off
-        addresses += yield from look_up(name, port, math.inf)
+    deadline, addresses = deadline_after(timeout), list[Address]()
+    for name in _EVERY_ADDRESS if host is None or host == "" else (host,):
+        addresses += yield from own_addresses(name, port, deadline)
     for address in addresses[:-1]:
         try:
             return Listener(address, backlog)

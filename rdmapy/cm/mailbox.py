@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable
 
 from rdmapy._base.core import core_of
-from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, Signal, until
 from rdmapy.cm.addresses import explain_fault_towards
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.identifier import CMId
-from rdmapy.cm.sockaddr import Address, look_up
-from rdmapy.errors import AddressError, RouteError, TimedOut
+from rdmapy.cm.names import choose_source, peer_addresses, try_each
+from rdmapy.cm.sockaddr import Address
+from rdmapy.errors import ConnectionRejected, TimedOut
 from rdmapy.verbs.handle import quiet
 
 # For the kernel. Long enough for three ARP requests, after which its error is the better one.
@@ -27,6 +28,7 @@ class Mailbox:
     def __init__(self, cm_id: CMId) -> None:
         self.id, self.core = quiet(cm_id), core_of(cm_id)
         self.events: collections.deque[CMEvent] = collections.deque()
+        self.address_moved = False
         # Runs on the service thread after an event was stored.
         self.on_event: Callable[[CMEvent], None] | None = None
         # Not the mailbox itself, which its handle would then keep from being collected.
@@ -34,6 +36,7 @@ class Mailbox:
         self.core.on_event = self._deliver
 
     def _deliver(self, event: CMEvent) -> None:
+        self.address_moved |= event.type == CMEventType.ADDRESS_CHANGE
         if event.type in _UNINTERESTING:
             return
         self.events.append(event)
@@ -62,15 +65,14 @@ def resolve(
     peer: Address, source: str | None, deadline: float, *, datagram: bool = False
 ) -> Exchange[Mailbox]:
     """A new id with its address and route resolved. The caller closes it."""
-    name = format_address(peer.pair)
+    name = str(peer)
     mailbox = Mailbox(served_channel().create_id(datagram=datagram))
     try:
         if source is not None:
-            sources = yield from look_up(source, 0, deadline)
-            fitting = [local for local in sources if local.ip.version == peer.ip.version]
-            if not fitting:
-                raise AddressError(f"cannot reach {name} from {source}: their IP versions differ")
-            mailbox.core.bind(fitting[0])
+            local = yield from choose_source(source, peer, deadline)
+            mailbox.core.bind(local)
+            if peer.lacks_zone:
+                peer = peer._replace(zone=local.zone)
         mailbox.core.resolve_address(peer, _RESOLVE_SECONDS)
         late = f"{name} did not answer ARP or neighbour discovery in time; try ping(8)"
         try:
@@ -80,7 +82,9 @@ def resolve(
                 raise TimedOut(f"{name} did not resolve in time. {fault}") from None
             raise
         mailbox.id.resolve_route(timeout=_RESOLVE_SECONDS)
-        late = f"no path to {name} was found in time; check the subnet manager"
+        late = f"the path to {name} was not found in time"
+        if mailbox.core.is_infiniband:
+            late += "; check the subnet manager"
         yield from mailbox.next_event(deadline, late)
     except BaseException:
         mailbox.close()
@@ -91,11 +95,21 @@ def resolve(
 def resolve_host(
     host: str, port: int, source: str | None, deadline: float, *, datagram: bool = False
 ) -> Exchange[Mailbox]:
-    """`resolve` for the first address of `host` that RDMA reaches."""
-    *others, last = yield from look_up(host, port, deadline)
-    for peer in others:
-        try:
-            return (yield from resolve(peer, source, deadline, datagram=datagram))
-        except (AddressError, RouteError):
-            continue
-    return (yield from resolve(last, source, deadline, datagram=datagram))
+    """`resolve` for the first address of `host` that RDMA reaches, for those who do not connect."""
+    peers = yield from peer_addresses(host, port, deadline)
+
+    def attempt(peer: Address, deadline: float) -> Exchange[Mailbox]:
+        if len(peers) > 1:
+            yield from _knock(peer, source, deadline)
+        return (yield from resolve(peer, source, deadline, datagram=datagram))
+
+    return (yield from try_each(peers, attempt, deadline))
+
+
+def _knock(peer: Address, source: str | None, deadline: float) -> Exchange[None]:
+    """Ask for a port on which nothing can listen. The peer's kernel refuses, if it is there."""
+    mailbox = yield from resolve(peer._replace(port=0), source, deadline, datagram=True)
+    with contextlib.closing(mailbox), contextlib.suppress(ConnectionRejected):
+        if not mailbox.core.is_iwarp:  # which has no look-ups
+            mailbox.id.connect()
+            yield from mailbox.next_event(deadline, f"{peer.host} did not answer in time")

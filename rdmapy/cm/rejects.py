@@ -93,8 +93,9 @@ def event_error(
 
 
 SILENCE = (
-    "The host may be down or have no RDMA on that address, a firewall may drop UDP port 4791, or "
-    "its listener may not be answering requests."
+    "The host may be down or have no RDMA on that address, a firewall may drop UDP port 4791, "
+    "its listener may not be answering requests, or its MAC address may have changed since this "
+    "host learnt it (`ip neighbour`)."
 )
 
 

@@ -17,13 +17,15 @@ from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, run, until
 from rdmapy._native import lib
-from rdmapy.cm import shared_buffers
+from rdmapy.cm import shared_buffers, sockaddr
+from rdmapy.cm.addresses import describe_change
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.mailbox import Mailbox
 from rdmapy.cm.rejects import SILENCE
 from rdmapy.errors import (
     ClosedError,
     CompletionError,
+    ConnectionFailed,
     Disconnected,
     RdmaError,
     TimedOut,
@@ -32,8 +34,8 @@ from rdmapy.errors import (
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.device import open_device
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.enums import CompletionStatus
-from rdmapy.verbs.failures import completion_error
+from rdmapy.verbs.enums import CompletionStatus, Opcode
+from rdmapy.verbs.failures import NO_CAUSE_GIVEN, completion_error
 from rdmapy.verbs.handle import Handle, Rank, insist, quiet
 from rdmapy.verbs.rings import ReceiveRing, SendRing
 from rdmapy.verbs.work import Work
@@ -54,16 +56,13 @@ class QueueSizes:
     max_inline_data: int = 0
 
 
-class _FailedAndDisconnected(CompletionError, Disconnected):
-    """A failed completion ends its connection, and a caller may be written for either."""
-
-
 class Session:
     """Takes over `mailbox`. `set_up` comes next, once there is an owner to call `close`.
 
     Attributes:
         ended: None while the connection works, else why it does not. By then the queue pair is in
             the error state, and every message that arrived is in the completion queue.
+        advise: what its protocol has to add about work that failed.
         on_end: called in any thread when `ended` is set. They must not wait.
         on_close: takes a step for after the queue pair was told to close; the last comes first.
             Like those of `on_end` it may be repeated, if a signal handler interrupts it.
@@ -73,6 +72,7 @@ class Session:
         self.mailbox = mailbox
         self.ended: str | None = None
         self.private_data = b""
+        self.advise: Callable[[CompletionStatus, Opcode | None], str] = lambda *_: ""
         self.on_end: list[Callable[[], None]] = []
         self._ending = True  # there is nothing to end yet
         self._closing_steps: list[Callable[[], object]] = []
@@ -191,10 +191,10 @@ class Session:
         if failed is not None and failed.status != CompletionStatus.FLUSHED:
             cause = completion_error(failed)
         if cause is None:
-            reason = self.ended or health.reason or "its queue pair failed"
+            reason = self.ended or health.reason or NO_CAUSE_GIVEN
             return Disconnected(f"the connection to {self.name} has ended: {reason}")
-        return _FailedAndDisconnected(
-            f"the connection to {self.name} has ended: {cause}",
+        return ConnectionFailed(
+            f"the connection to {self.name} has ended: {cause} {self._more_about(cause)}".rstrip(),
             status=cause.status,
             work=cause.work,
             vendor_error=cause.vendor_error,
@@ -221,9 +221,29 @@ class Session:
     def _on_qp_failure(self) -> None:
         health = self.queues.health
         first = health.first_error and str(health.first_error).partition("\n")[0].rstrip(".")
-        self.end(
-            first or health.reason or "its queue pair failed, perhaps on a request by the peer"
-        )
+        if not self._ending:
+            self.end(first or health.reason or self._explain_stop())
+
+    def _explain_stop(self) -> str:
+        change = self._local_change()
+        return f"its queue pair stopped, and {change}" if change else NO_CAUSE_GIVEN
+
+    def _more_about(self, failure: CompletionError) -> str:
+        if failure.status == CompletionStatus.RETRIES_EXCEEDED and (change := self._local_change()):
+            return f"Here, {change}."
+        return self.advise(failure.status, self.queues.health.first_opcode)
+
+    def _local_change(self) -> str | None:
+        """What this host can see to have changed under the connection."""
+        if self.mailbox.address_moved:
+            return "its address has moved to another port, as in the failover of a bond"
+        with contextlib.suppress(RdmaError):
+            local, asked = sockaddr.parse(*self.address), self.qp.query()
+            if local and (change := describe_change(local)):
+                return change
+            if (mtu := self.pd.device.port(asked.port).mtu) < (asked.path_mtu or 0):
+                return f"its MTU is {asked.path_mtu}, while that of the local port is {mtu}"
+        return None
 
     def _destroy(self) -> None:
         self.end("it was closed")

@@ -8,13 +8,15 @@ import signal
 import socket
 import struct
 import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from rdmapy._base.checks import ignoring_system_errors, instance, unsigned
+from rdmapy._base.descriptors import check_descriptors
+from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, Signal, until
-from rdmapy._native import Pointer, check, ffi, lib
+from rdmapy._native import Pointer, ffi
 from rdmapy.errors import AddressError, TimedOut
+from rdmapy.verbs.interfaces import gid_of, interfaces
 
 _FAMILY = struct.Struct("=H")
 _SIZES = {socket.AF_INET: 16, socket.AF_INET6: 28}
@@ -39,6 +41,17 @@ class Address(NamedTuple):
     @property
     def pair(self) -> tuple[str, int]:
         return self.host, self.port
+
+    @property
+    def gid(self) -> ipaddress.IPv6Address:
+        return gid_of(self.ip)
+
+    @property
+    def lacks_zone(self) -> bool:
+        return self.ip.version == 6 and self.ip.is_link_local and not self.zone
+
+    def __str__(self) -> str:
+        return format_address(self.pair)
 
     def to_native(self) -> Pointer:
         """A new struct sockaddr_storage."""
@@ -65,18 +78,13 @@ def from_native(pointer: Pointer) -> Address | None:
     return Address(ipaddress.IPv6Address(data[8:24]), port, *struct.unpack("=I", data[24:28]))
 
 
-def interface_addresses() -> Iterator[Address]:
-    """The IP addresses of this network namespace."""
-    first = ffi.new("struct ifaddrs **")
-    check(lib.getifaddrs(first), "list the addresses of this host")
-    try:
-        entry = first[0]
-        while entry:
-            if address := from_native(entry.ifa_addr):
-                yield address
-            entry = entry.ifa_next
-    finally:
-        lib.freeifaddrs(first[0])
+def interface_addresses() -> dict[Address, str]:
+    """The IP addresses of this network namespace, each with the name of its interface."""
+    return {
+        Address(ip, 0, interface.number * (ip.version == 6 and ip.is_link_local)): interface.name
+        for interface in interfaces()
+        for ip in interface.addresses
+    }
 
 
 def parse(host: str, port: int) -> Address | None:
@@ -96,6 +104,7 @@ def parse(host: str, port: int) -> Address | None:
     except TimeoutError:  # from a signal handler
         raise
     except (OSError, ValueError):
+        check_descriptors(f"look for the interface {zone!r}")
         raise AddressError(
             f"{host!r} names the interface {zone!r}, which this host lacks", errno=errno.ENODEV
         ) from None
@@ -103,7 +112,7 @@ def parse(host: str, port: int) -> Address | None:
 
 
 def look_up(host: str, port: int, deadline: float) -> Exchange[list[Address]]:
-    """The addresses of `host`, best first."""
+    """The addresses of `host`, in the resolver's order. `cm.names` chooses among them."""
     if address := parse(host, port):
         return [address]
     if not host or "\0" in host:
@@ -127,6 +136,7 @@ def look_up(host: str, port: int, deadline: float) -> Exchange[list[Address]]:
         raise TimedOut(f"the name {host!r} did not resolve in time")
     asking.join()
     if isinstance(answers[0], Exception) or not answers[0]:
+        check_descriptors(f"resolve the name {host!r}")
         why = getattr(answers[0], "strerror", None) or answers[0]
         advice = " Give the port separately." if host.count(":") == 1 else ""
         raise AddressError(f"cannot resolve the name {host!r}: {why}.{advice}", errno=errno.ENOENT)

@@ -14,7 +14,7 @@ from rdmapy.cm.addresses import (
     is_routable,
     served_addresses,
 )
-from rdmapy.cm.sockaddr import look_up
+from rdmapy.cm.names import own_addresses
 from rdmapy.doctor.findings import Finding, Level, warning_if
 from rdmapy.doctor.inventory import DeviceRecord
 from rdmapy.errors import AddressError, RdmaError, RdmaUnavailable
@@ -84,7 +84,7 @@ def check_addresses(devices: Sequence[DeviceRecord]) -> Iterator[Finding]:
 
 def check_source(source: str, timeout: float) -> Finding:
     try:
-        addresses = run(look_up(source, 0, deadline_after(timeout)))
+        addresses = run(own_addresses(source, 0, deadline_after(timeout)))
         served = {address.host: port for address, port in served_addresses().items()}
         for address in addresses:
             if port := served.get(address.host):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import errno
-import re
 from collections.abc import Iterator
 
 from rdmapy import gsi, mad
@@ -20,7 +18,6 @@ from rdmapy.verbs.path import Path
 
 # Nothing can listen here, so the request never uses up a server that takes a single client.
 _UNSERVED_PORT = 0
-_OUR_PORT = re.compile(r"\[?(\S+?)\]?:0(?=:? )")  # it would only puzzle the reader
 _UNSERVED_CLASS = 0x0F
 _GET = 0x01
 
@@ -31,8 +28,7 @@ def check_peer(host: str, source: str | None, timeout: float) -> Iterator[Findin
     except RdmaError as error:
         check = "route" if isinstance(error, RouteError) else "resolve"
         advice = "Check the name or the address, and that ping(8) reaches it."
-        finding = Finding.of(check, Level.FAILED, error, advice=advice)
-        yield dataclasses.replace(finding, message=_OUR_PORT.sub(r"\1", finding.message))
+        yield Finding.of(check, Level.FAILED, error, advice=advice)
         return
     try:
         cm_id = mailbox.id

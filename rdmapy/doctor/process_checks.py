@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import os
-
 from rdmapy._base import sysfs
-from rdmapy._base.host import diagnose_locked_memory, locked_memory_limit, may_lock_any_amount
+from rdmapy._base.host import (
+    diagnose_locked_memory,
+    fork_safety_variables,
+    locked_memory_limit,
+    may_lock_any_amount,
+)
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE
 from rdmapy.doctor.findings import Finding, Level
 from rdmapy.doctor.inventory import DeviceRecord
@@ -17,7 +20,6 @@ from rdmapy.verbs.enums import QPType
 _COMFORTABLE_LIMIT = 256 << 20
 # The receives of both ends of one connection, and as much again for what they send.
 _LEAST_MEMORY = 4 * DEFAULT_RECV_DEPTH * DEFAULT_RECV_SIZE
-_FORK_VARIABLES = ("RDMAV_FORK_SAFE", "IBV_FORK_SAFE")
 
 
 def check_locked_memory() -> Finding:
@@ -44,7 +46,7 @@ def check_resources(record: DeviceRecord) -> Finding:
 
 
 def check_fork(device: str) -> Finding:
-    variables = [name for name in _FORK_VARIABLES if os.environ.get(name, "0") != "0"]
+    variables = fork_safety_variables()
     copies = kernel_copies_on_fork()
     # Whether libibverbs heeds the variables depends on its release, so see what it does.
     if variables and _children_lose_registered_pages(device):

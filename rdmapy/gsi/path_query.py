@@ -6,7 +6,7 @@ import errno
 import pathlib
 from ipaddress import IPv6Address
 
-from rdmapy._base.checks import ignoring_system_errors
+from rdmapy._base.descriptors import if_present
 from rdmapy._base.records import Record, octets, uint
 from rdmapy.errors import RouteError
 from rdmapy.mad import Mad
@@ -70,7 +70,7 @@ def path_in(response: Mad, destination: IPv6Address) -> Path:
 def administrator(device: str, port: int) -> Path:
     folder = pathlib.Path("/sys/class/infiniband", device, "ports", str(port))
     lid = level = 0
-    with ignoring_system_errors():
+    with if_present(f"read {folder}"):
         lid, level = (int((folder / name).read_text(), 0) for name in ("sm_lid", "sm_sl"))
     if not lid:
         raise RouteError(

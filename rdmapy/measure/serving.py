@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from rdmapy._base.core import core_of
+from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm.addresses import local_addresses
 from rdmapy.cm.listener import listen
+from rdmapy.cm.names import own_addresses
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.session import Session
 from rdmapy.errors import ClosedError, CompletionError, Disconnected, RdmaError, RdmaUnavailable
@@ -120,8 +122,10 @@ class Server:
         self.close()
 
 
-def own_address() -> str:
+def own_address(source: str | None, timeout: float) -> str:
     """Where this host can test against itself."""
+    if source is not None:
+        return run(own_addresses(source, 0, deadline_after(timeout)))[0].host
     if addresses := local_addresses():
         return addresses[0]
     raise RdmaUnavailable(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 
 from rdmapy._base.checks import integer
@@ -72,7 +73,7 @@ class Client(Caller):
         except ProtocolError as error:
             raise ProtocolError(f"{name} is not a ping server: {error}") from None
         except (Disconnected, TimedOut) as error:
-            raise self._explained(error) from None
+            raise self._explained(error, timeout) from None
         if (echoed := self._sink[:]) != sent:
             offset = next(i for i in range(self.size) if echoed[i] != sent[i])
             raise ProtocolError(
@@ -96,15 +97,29 @@ class Client(Caller):
             protocol.check_length(answer)
         return time.monotonic() - began
 
-    def _explained(self, error: RdmaError) -> RdmaError:
+    def _server_answers(self, timeout: float) -> bool:
+        """Whether it is the path that lost this ping, and not the server that stalled."""
+        try:
+            with Client(*self.peer, source=self.source, timeout=timeout) as second:
+                second.ping(timeout)
+        except RdmaError:
+            return False
+        with contextlib.suppress(RdmaError):
+            return self._channel.receive(0) is None  # or it has woken up meanwhile
+        return True
+
+    def _explained(self, error: RdmaError, timeout: float) -> RdmaError:
+        knock = self._knock
+        knocked = knock is not None and knock.done and not knock.status
+        # Only rdmapy's server, which names its MTU, is known to take a second client.
+        ask_again = knocked and (self.server_mtu or 0) >= min(self.size, self.path_mtu or 0)
         evidence = mtu.Evidence(
             size=self.size,
             largest_echoed=self._largest_echoed,
             path_mtu=self.path_mtu or 0,
             server_mtu=self.server_mtu,
-            small_packets_pass=self._knock is not None
-            and self._knock.done
-            and not self._knock.status,
+            small_packets_pass=knocked,
+            server_answers=self._server_answers(timeout) if ask_again else None,
         )
         if mismatch := mtu.diagnose(self._session.name, evidence):
             return mismatch

@@ -10,9 +10,12 @@ import time
 from typing import TYPE_CHECKING
 
 from rdmapy._base.core import core_of
+from rdmapy._base.sysfs import SysfsPort
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm import sockaddr
+from rdmapy.cm.addresses import ports_under
 from rdmapy.cm.mailbox import resolve_host
+from rdmapy.cm.names import ports_named
 from rdmapy.errors import RdmaUnavailable, VerbsError
 from rdmapy.gsi import GsiPort
 from rdmapy.gsi.records import GSI_QP
@@ -75,6 +78,10 @@ class GsiProbe:
         chosen = (self._port_core.choose(pkey, None).pkey for pkey in self._port.pkeys)
         return tuple(dict.fromkeys(chosen))
 
+    def check_member(self, pkey: int) -> None:
+        """Raises UnknownPKey unless the local port is in that partition."""
+        self._port_core.choose(pkey, None)
+
     def ping(self, pkey: int, timeout: float) -> float:
         """Send one Get, and return the seconds until its response.
 
@@ -105,11 +112,18 @@ def _is_gid(host: str) -> bool:
     )
 
 
+def _ports_meant(source: str | None) -> list[SysfsPort]:
+    """Those of a device or an interface, which need have no IP address."""
+    return [] if source is None else ports_named(source) or ports_under(source)
+
+
 def _open_port(
     stack: contextlib.ExitStack, source: str | None, *, infiniband: bool
 ) -> tuple[Device, Port]:
-    """The first active port, or the one that has the GID `source`."""
-    wanted = None if source is None else as_gid("source", source)
+    """The first active port, or the one that `source` names or has the GID of."""
+    named, wanted = _ports_meant(source), None
+    if source is not None and not named:
+        wanted = as_gid("source", source)
     names: list[str | None] = [*list_devices()]
     for name in names or [None]:  # with no device, opening one says why
         with contextlib.ExitStack() as candidate:
@@ -118,12 +132,13 @@ def _open_port(
                 if (
                     port.state == PortState.ACTIVE
                     and (port.link_layer == LinkLayer.INFINIBAND or not infiniband)
+                    and (not named or SysfsPort(device.name, port.number) in named)
                     and (wanted is None or any(gid.address == wanted for gid in port.gids))
                 ):
                     stack.enter_context(candidate.pop_all())
                     return device, port
     kind = "InfiniBand port, which a LID needs," if infiniband else "port"
-    having = "" if source is None else f" with the GID {source}"
+    having = "" if source is None else f" for {source}" if named else f" with the GID {source}"
     raise RdmaUnavailable(f"there is no active {kind} on this host{having}")
 
 

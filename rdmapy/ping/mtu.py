@@ -13,6 +13,7 @@ from rdmapy.errors import ConnectionRejected, RdmaError
 from rdmapy.ping.protocol import MTUS
 
 _FIX = "Give both network interfaces, and the switches between them, the same MTU."
+_PROBABLY = "probably an MTU mismatch, unless the server has hung"
 
 
 class MtuMismatch(RdmaError):
@@ -28,6 +29,7 @@ class Evidence:
     path_mtu: int
     server_mtu: int | None
     small_packets_pass: bool  # the peer's adapter answered while the ping was stuck
+    server_answers: bool | None = None  # a small ping afterwards, if it takes a second client
 
 
 def diagnose(peer: str, evidence: Evidence) -> MtuMismatch | None:
@@ -39,17 +41,17 @@ def diagnose(peer: str, evidence: Evidence) -> MtuMismatch | None:
         return MtuMismatch(
             f"MTU mismatch: {ours}, but the port of {peer} takes {evidence.server_mtu}.\n{_FIX}"
         )
-    if not evidence.small_packets_pass:
+    if not evidence.small_packets_pass or evidence.server_answers is False:
         return None
+    carried = evidence.largest_echoed or "small packets"
+    loss = f"{ours}, but the path to {peer} carries {carried} and loses {packet}.\n{_FIX}"
+    if evidence.server_answers:
+        return MtuMismatch(f"MTU mismatch: {loss}")
     if evidence.largest_echoed:
-        return MtuMismatch(
-            f"MTU mismatch: {ours}, but the path to {peer} carries {evidence.largest_echoed} "
-            f"and loses {packet}.\n{_FIX}"
-        )
-    # With no ping answered yet, a server that has hung looks the same.
+        return MtuMismatch(f"{_PROBABLY}: {loss}")
     return MtuMismatch(
-        f"probably an MTU mismatch: {peer} answers small packets, but no ping of {evidence.size} "
-        f"bytes, and {ours}.\n`rdmapy ping --sweep` finds the size at which they are lost."
+        f"{_PROBABLY}: {peer} answers small packets, but no ping of {evidence.size} bytes, and "
+        f"{ours}.\n`rdmapy ping --sweep` finds the size at which they are lost."
     )
 
 

@@ -38,8 +38,8 @@ class Batch(Work):
         given = list(itertools.islice(requests, most + 1))
         if not 0 < len(given) <= most:
             raise ValueError(
-                f"a batch takes from 1 to {most} requests (max_send_wr, or the size of the "
-                f"completion queue), but has {'more' if given else 'none'}"
+                f"a batch takes from 1 to {most} requests (what the send queue and its "
+                f"completion queue hold), but has {'more' if given else 'none'}"
             )
         encoded = tuple(encode_request(domain, request) for request in given)
         if any(int(request.flags) & _UNSIGNALED for request in given):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -17,8 +18,8 @@ class Region:
     """One registration, shared by all the buffers that lie in it. `registration` fills it in."""
 
     __slots__ = (
-        "access", "address", "domain", "handle", "is_new", "lkey", "memory", "native", "reap",
-        "rkey", "size",
+        "__weakref__", "access", "address", "domain", "handle", "is_new", "lkey", "memory",
+        "native", "reap", "rkey", "size",
     )  # fmt: skip
 
     address: int
@@ -38,6 +39,14 @@ class Region:
         self.memory = None
         self.handle = Handle("memory region", self._deregister, None)
         self.handle.attach((parent,))
+
+    def leave_to_its_buffer(self) -> None:
+        """So that memory which refers to its own buffer can be collected while the domain is open.
+
+        A buffer that is dropped gives the region back to the handle: see leases.c.
+        """
+        method = weakref.WeakMethod(self._deregister)
+        self.handle.destroy = lambda: (deregister := method()) and deregister()
 
     def _deregister(self) -> None:
         if self.handle.free():

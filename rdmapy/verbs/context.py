@@ -16,16 +16,17 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 
-from rdmapy._base import service
-from rdmapy._base.host import errno_error, explain_open_failure, explain_unknown_device
+from rdmapy._base import service, sysfs
+from rdmapy._base.descriptors import check_descriptors
+from rdmapy._base.host import explain_open_failure, explain_unknown_device
 from rdmapy._native import Pointer, check, error_number, ffi, lib
-from rdmapy.errors import ClosedError, RdmaUnavailable, VerbsError
+from rdmapy.errors import ClosedError, RdmaUnavailable
 from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent, EventInbox
 from rdmapy.verbs.handle import Handle
 
 _log = logging.getLogger("rdmapy.verbs")
-_DESCRIPTORS_FOR_LOADING = 4
+_LOOKING = "look for RDMA devices"
 _MELLANOX = (0x02C9, 0x15B3)
 
 
@@ -155,34 +156,23 @@ def _read_events(reference: weakref.ref[Context]) -> None:
 _contexts: weakref.WeakValueDictionary[tuple[str, int], Context] = weakref.WeakValueDictionary()
 
 
-def check_descriptors() -> None:
-    """libibverbs loads its providers once, and leaves out for good those that it cannot open."""
-    if _contexts:
-        return
-    try:
-        with contextlib.ExitStack() as spare:
-            for _ in range(_DESCRIPTORS_FOR_LOADING):
-                spare.enter_context(open(os.devnull, "rb", buffering=0))
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            advice = "Close some files, or raise `ulimit -n`."
-            raise errno_error(VerbsError, error.errno, "look for RDMA devices", advice) from None
-        if error.errno is None:  # from a signal handler
-            raise
-
-
 @contextlib.contextmanager
 def native_devices() -> Iterator[dict[str, Pointer]]:
-    check_descriptors()
+    # libibverbs leaves out each device that it cannot open, and at first each provider, for good.
+    if not _contexts:
+        check_descriptors(_LOOKING)
     count = ffi.new("int *")
-    devices = lib.ibv_get_device_list(count)
-    if not devices:  # the kernel has no RDMA support loaded
-        yield {}
-        return
+    devices = lib.ibv_get_device_list(count)  # NULL if the kernel has no RDMA support loaded
     try:
-        yield {device_name(device): device for device in devices[0 : count[0]]}
+        listed = (
+            {device_name(device): device for device in devices[0 : count[0]]} if devices else {}
+        )
+        if len(listed) < len(sysfs.device_names()):
+            check_descriptors(_LOOKING)
+        yield listed
     finally:
-        lib.ibv_free_device_list(devices)
+        if devices:
+            lib.ibv_free_device_list(devices)
 
 
 def device_name(device: Pointer) -> str:

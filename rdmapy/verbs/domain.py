@@ -113,8 +113,8 @@ class ProtectionDomain(Resource):
             recv_cq: another place for its receives.
             srq: take receives from there, instead of having a queue for them.
             port: by default the first active one.
-            source: the local IP address or GID for its `endpoint`. The default is RoCE v2 and IPv4
-                where the port has that.
+            source: the local IP address, GID or interface for its `endpoint`. The default is an
+                address of this network namespace: RoCE v2, routable and IPv4 if there is one.
             qkey: what a datagram has to present to a UD queue pair.
         """
         return QueuePair(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rdmapy._base.core import core_of
-from rdmapy.errors import ClosedError, CompletionError
+from rdmapy.errors import CompletionError, FlushedByClose
 from rdmapy.verbs.enums import CompletionStatus as Status
 from rdmapy.verbs.enums import Opcode
 from rdmapy.verbs.remote import as_remote
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from rdmapy.verbs.tracker import Tracker
     from rdmapy.verbs.work import Work
 
+NO_CAUSE_GIVEN = (
+    "the device stopped the queue pair and gave no cause (known ones are MTUs that differ, a "
+    "changed address or link, and a request that it refused)"
+)
 _CAUSES = {
     Status.LOCAL_LENGTH_ERROR: "The message is longer than the buffers or the port allow.",
     Status.LOCAL_QP_OPERATION_ERROR: (
@@ -36,8 +40,8 @@ _CAUSES = {
         "The peer could not finish it. Its receive buffer may be too short or deregistered."
     ),
     Status.RETRIES_EXCEEDED: (
-        "The peer did not answer. It may have gone or not be connected, or the path may drop "
-        "packets of this size (check the MTU on both sides)."
+        "No answer came. The peer may have gone or not be connected, an address or a MAC address "
+        "may have changed, or the path may drop packets of this size (check the MTU on both sides)."
     ),
     Status.RNR_RETRIES_EXCEEDED: "The peer had no receive posted.",
     Status.FATAL_ERROR: "The device failed; see the kernel log.",
@@ -52,6 +56,7 @@ class Health:
         self.qp_number = qp_number
         self.trackers = trackers
         self.first_error: CompletionError | None = None
+        self.first_opcode: Opcode | None = None  # of the work that `first_error` is about
         self.reason = ""  # what stopped it, if that was no completion
         self.closed = False
         # Runs in whichever thread notices, perhaps more than once. It must not wait.
@@ -61,7 +66,7 @@ class Health:
 
     def record(self, work: Work, status: Status) -> None:
         if self.first_error is None and status != Status.FLUSHED:
-            self.first_error = _real_error(work, status)
+            self.first_opcode, self.first_error = work.opcode, _real_error(work, status)
         if check_state := self.check_state:
             check_state()
         if on_failure := self.on_failure:
@@ -75,10 +80,6 @@ class Health:
     def collect(self) -> None:
         for tracker in self.trackers:
             tracker.collect()
-
-
-class _FlushedByClose(CompletionError, ClosedError):
-    """Both are true, and a waiter may be written for either."""
 
 
 def describe(work: Work) -> str:
@@ -125,9 +126,6 @@ def _flush_error(work: Work) -> CompletionError:
     if first is not None:
         message = f"{first} After that, {flushed}."
     else:
-        reason = (
-            health.reason or "it is in the error state, perhaps after a bad request by the peer"
-        )
-        message = f"{flushed}: {reason}."
-    kind = _FlushedByClose if health.closed else CompletionError
+        message = f"{flushed}: {health.reason or NO_CAUSE_GIVEN}."
+    kind = FlushedByClose if health.closed else CompletionError
     return kind(message, status=Status.FLUSHED, first_error=first)

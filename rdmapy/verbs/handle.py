@@ -102,7 +102,7 @@ class Handle(objects.HoldBase):
         if (code := error_number(result)) == errno.EIO:
             self.stuck = False
         else:
-            _undestroyed.append(self.destroy)
+            _undestroyed.append((self, self.destroy))
             _log.warning("cannot destroy the %s: %s", self.name, os.strerror(code))
 
 

@@ -12,6 +12,7 @@ from rdmapy._base.checks import unsigned
 from rdmapy._native import Pointer, ffi, lib
 from rdmapy.errors import AddressError
 from rdmapy.verbs.enums import GidType, LinkLayer
+from rdmapy.verbs.interfaces import distance, gid_of, mismatch, preference_of
 from rdmapy.verbs.port import (
     Gid,
     format_gid,
@@ -34,11 +35,9 @@ def as_gid(name: str, address: str | IPv4Address | IPv6Address) -> IPv6Address:
             address = ipaddress.ip_address(address.partition("%")[0])
         except ValueError:
             raise ValueError(f"{name} must be a GID or an IP address, not {address!r}") from None
-    if isinstance(address, IPv4Address):
-        return IPv6Address(0xFFFF << 32 | int(address))
-    if not isinstance(address, IPv6Address):
+    if not isinstance(address, IPv4Address | IPv6Address):
         raise TypeError(f"{name} must be a GID or an IP address, not {type(address).__name__}")
-    return address
+    return gid_of(address)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,16 +94,21 @@ def choose_gid(
     def preference(gid: Gid) -> tuple[object, ...]:
         address = gid.address
         if gid.type == GidType.INFINIBAND:
-            return (False, False, False, 0, gid.index)
+            return (gid.index,)
         other_type = gid.type != (GidType.ROCE_V2 if type is None else type)
+        foreign = gid.interface is None
         if peer is None:
-            return (other_type, not address.ipv4_mapped, address.is_link_local, 0, gid.index)
-        other_family = bool(address.ipv4_mapped) != bool(peer.ipv4_mapped)
-        other_scope = address.is_link_local != peer.is_link_local
-        distance = (int(address) ^ int(peer)).bit_length()  # the longest common prefix wins
-        return (other_family, other_scope, other_type, distance, gid.index)
+            return (foreign, other_type, *preference_of(address), gid.index)
+        return (*mismatch(address, peer), foreign, other_type, distance(address, peer), gid.index)
 
     return min(fitting, key=preference)
+
+
+def source_gid(source: str, gids: Sequence[Gid]) -> IPv6Address:
+    """The GID that `source` is, or the best one of the interface that it names."""
+    if on_it := [gid for gid in gids if gid.interface == source]:
+        return choose_gid(on_it).address
+    return as_gid("source", source)
 
 
 def path_to_native(path: Path, context: Pointer, default_port: int) -> Pointer:

@@ -7,9 +7,9 @@ import errno
 import socket
 from ipaddress import IPv6Address
 
-from rdmapy._base.checks import ignoring_system_errors
 from rdmapy._native import Pointer, check, ffi, lib
 from rdmapy.verbs.enums import GidType, LinkLayer, PortState
+from rdmapy.verbs.interfaces import interfaces
 
 _LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 _LANE_GBPS = {1: 2.5, 2: 5.0, 4: 10.0, 8: 10.0, 16: 14.0, 32: 25.0, 64: 50.0, 128: 100.0}
@@ -20,7 +20,8 @@ _MOST_GIDS_IN_ONE_CALL = 2047  # the kernel takes the size of the answer as 16 b
 class Gid:
     """An entry of a port's GID table. On RoCE, IPv4 addresses appear as ::ffff:a.b.c.d.
 
-    Its index changes when addresses come and go, so do not store that.
+    Its index changes when addresses come and go, so do not store that. `interface` is None on
+    InfiniBand, and for an address of another network namespace.
     """
 
     index: int
@@ -81,25 +82,29 @@ def query_gids(context: Pointer, number: int) -> tuple[Gid, ...]:
 
 
 def _read_gids(context: Pointer, number: int) -> tuple[Gid, ...]:
+    own = interfaces()
+    names = {interface.number: interface.name for interface in own}
+    # The table has the GIDs of every network namespace, and each numbers its interfaces anew.
+    own_gids = {gid for interface in own for gid in interface.gids}
+
+    def describe(entry: Pointer) -> Gid:
+        address = gid_from_native(entry.gid)
+        is_own = entry.ndev_ifindex and address in own_gids
+        interface = names.get(entry.ndev_ifindex) if is_own else None
+        return Gid(entry.gid_index, address, GidType(entry.gid_type), interface)
+
     for size in (32, _MOST_GIDS_IN_ONE_CALL):
         table = ffi.new("struct ibv_gid_entry[]", size)
         count = lib.ibv_query_gid_table(context, table, size, 0)
         if count >= 0:
-            return tuple(_gid(entry) for entry in table[0:count] if entry.port_num == number)
+            return tuple(describe(entry) for entry in table[0:count] if entry.port_num == number)
     gids, entry = [], ffi.new("struct ibv_gid_entry *")
     for index in range(query_attributes(context, number).gid_tbl_len):
         result = lib.ibv_query_gid_ex(context, number, index, entry, 0)
         if result != errno.ENODATA:
             check(result, f"read GID {index} of port {number}")
-            gids.append(_gid(entry))
+            gids.append(describe(entry))
     return tuple(gids)
-
-
-def _gid(entry: Pointer) -> Gid:
-    interface = None
-    with ignoring_system_errors():  # it has gone, or lives in another network namespace
-        interface = socket.if_indextoname(entry.ndev_ifindex) if entry.ndev_ifindex else None
-    return Gid(entry.gid_index, gid_from_native(entry.gid), GidType(entry.gid_type), interface)
 
 
 def query_pkeys(context: Pointer, number: int) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.endpoint import Endpoint
 from rdmapy.verbs.enums import Access, LinkLayer, QPState, QPType
 from rdmapy.verbs.handle import handle_of
-from rdmapy.verbs.path import Path, as_gid, choose_gid, path_from_native
+from rdmapy.verbs.path import Path, as_gid, choose_gid, path_from_native, source_gid
 from rdmapy.verbs.port import link_layer_of, mtu_bytes, query_attributes, query_gids
 from rdmapy.verbs.posting import Posting
 from rdmapy.verbs.qp_core import QPCapacity, QPCore
@@ -66,7 +66,7 @@ class QueuePair(Posting):
             raise ValueError("with srq, receives finish in its CQ, so leave out recv_cq")
         self._pd, self._device, self._parents = pd, domain.device, (srq, cqs)
         self._port = domain.device.choose_port(port)
-        self._source = None if source is None else as_gid("source", source)
+        self._source = None if source is None else source_gid(source, device.port(self._port).gids)
         self._qkey = unsigned("qkey", qkey, 32)
         self._psn = int.from_bytes(os.urandom(3), "big")
         self._announced: Endpoint | None = None

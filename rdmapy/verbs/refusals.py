@@ -66,11 +66,16 @@ def _explain(refusal: _Refusal, work: Work) -> str:
     queue, tracker = core_of(work).native, core_of(work).tracker
     opcode, _, remote = core_of(work).details(work)[:3]
     side = "send" if queue.is_send else "recv"
+    is_callers = not core_of(work).handle.quiet  # a connection's queue pair has no such options
+
+    def option(words: str) -> str:
+        return words if is_callers else ""
+
     match refusal:
         case _Refusal.QUEUE_FULL:
             return (
                 f"its queue holds {queue.depth} requests, and {queue.outstanding} are in flight. "
-                f"Wait for some or poll the completion queue, or raise max_{side}_wr."
+                f"Wait for some or poll the completion queue{option(f', or raise max_{side}_wr')}."
             )
         case _Refusal.IN_FLIGHT:
             return "the batch is still in flight. Wait for it before posting it again."
@@ -80,8 +85,11 @@ def _explain(refusal: _Refusal, work: Work) -> str:
         case _Refusal.CQ_FULL:
             return (
                 f"the work in flight could fill all {tracker.capacity} entries of the completion "
-                "queue. Wait for some or poll it, or create a larger one."
+                f"queue. Wait for some or poll it{option(', or create a larger one')}."
             )
+        case _Refusal.BAD_OPCODE if not queue.opcodes and (queue.is_datagram or not queue.is_send):
+            state = "RTS" if queue.is_send else "INIT"
+            return f"the queue pair is not ready for it. Move it to {state} with `modify`."
         case _Refusal.BAD_OPCODE if not queue.opcodes:
             return "the queue pair is not ready for it. Connect it first."
         case _Refusal.BAD_OPCODE:
@@ -91,7 +99,9 @@ def _explain(refusal: _Refusal, work: Work) -> str:
             )
         case _Refusal.TOO_MANY_BUFFERS:
             most = queue.max_read_buffers if opcode is Opcode.READ else queue.max_buffers
-            return f"it has more buffers than the {most} that this queue takes (max_{side}_sge)"
+            return f"it has more buffers than the {most} that this queue takes" + option(
+                f" (max_{side}_sge)"
+            )
         case _Refusal.OTHER_DOMAIN:
             return "its buffer was registered in another protection domain"
         case _Refusal.READ_ONLY:
@@ -103,7 +113,9 @@ def _explain(refusal: _Refusal, work: Work) -> str:
         case _Refusal.TOO_LONG:
             return f"a message has at most {queue.max_length or 0xFFFFFFFF} bytes"
         case _Refusal.TOO_LONG_FOR_INLINE:
-            return f"at most {queue.max_inline} bytes can be sent inline (max_inline_data)"
+            return f"at most {queue.max_inline} bytes can be sent inline" + option(
+                " (max_inline_data)"
+            )
         case _ if queue.is_datagram:
             return "a datagram needs a destination: pass `to`"
         case _:

@@ -14,7 +14,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from rdmapy._base.checks import BytesLike, byte_view, integer, unsigned
 from rdmapy._base.core import core_of
-from rdmapy._base.host import errno_error, explain_locked_memory, locked_memory_limit
+from rdmapy._base.host import (
+    errno_error,
+    explain_locked_memory,
+    fork_safety_variables,
+    locked_memory_limit,
+)
 from rdmapy._native import Pointer, address_of, error_number, ffi, lib, objects
 from rdmapy.errors import RdmaError, RegistrationError
 from rdmapy.verbs.buffer import Buffer, Region
@@ -57,7 +62,10 @@ memory_address = objects.memory_address
 
 def register(pd: ProtectionDomain, memory: BytesLike, access: Access) -> Buffer:
     flags = check_access(access)
-    return _whole(pd, register_view, byte_view("memory", memory), flags)
+    buffer = _whole(pd, register_view, byte_view("memory", memory), flags)
+    if type(memory) not in (bytes, bytearray):  # which can refer to nothing
+        core_of(buffer).leave_to_its_buffer()
+    return buffer
 
 
 def allocate(pd: ProtectionDomain, size: int, access: Access) -> Buffer:
@@ -99,13 +107,17 @@ def register_view(
     try:
         if not view:
             raise ValueError("memory is empty, and a region needs at least one byte")
-        if not view.readonly:
-            flags |= _LOCAL_WRITE
-        elif flags & _NEEDS_WRITABLE:
+        if view.readonly and flags & _NEEDS_WRITABLE:
             raise ValueError(f"memory is read-only, so it cannot have {Access(flags)!r}")
         if for_windows:
             flags |= _MW_BIND
-        register_range(region, pd, memory_address(view), len(view), flags, view)
+        arguments = region, pd, memory_address(view), len(view)
+        try:
+            register_range(*arguments, flags if view.readonly else flags | _LOCAL_WRITE, view)
+        except RegistrationError as error:
+            if error.errno != errno.EFAULT or view.readonly or flags & _NEEDS_WRITABLE:
+                raise
+            register_range(*arguments, flags, view)  # a mapped file can still be a source
     except (ValueError, RdmaError):
         view.release()  # or the traceback would keep the caller's object from being resized
         raise
@@ -176,6 +188,13 @@ def _explain(pd: DomainCore, code: int, size: int, flags: int) -> RegistrationEr
         advice = explain_locked_memory()
     elif code == errno.EFAULT:
         advice = "The range is not mapped, or is a file or device mapping that cannot be pinned."
+        if flags & _NEEDS_WRITABLE:
+            advice += " Linux lets a device read a shared mapping of a disk's file, not write it."
+    elif code == errno.EINVAL and (variables := fork_safety_variables()):
+        advice = (
+            f"{variables[0]} is set, and with that libibverbs cannot register a part of a huge "
+            "page. If this is one, unset it, or set RDMAV_HUGEPAGES_SAFE=1 as well."
+        )
     else:
         advice = f"The access asked for was {Access(flags)!r}."
     return _failure(pd, code, size, advice)

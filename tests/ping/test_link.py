@@ -1,5 +1,7 @@
 """Across the lab's link, where packets can be lost and MTUs can differ."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -7,8 +9,11 @@ import pytest
 import rdmapy
 from rdmapy.measure import channel
 from rdmapy.ping.client import Client
-from tests.support.ping import our_server, ping_json, rping_server
+from rdmapy.ping.server import PingServer
+from tests.support.connections import Child
+from tests.support.ping import free_port, our_server, ping_json, rping_server
 from tests.support.processes import background, invoke_cli
+from tests.support.resources import wait_for_listener
 
 JUMBO = 4200
 
@@ -82,6 +87,24 @@ def test_a_cut_link_is_not_taken_for_a_mismatch(rdma_link):
         with pytest.raises(rdmapy.TimedOut, match=r"did not answer a ping in 0\.6 s"):
             client.ping(0.6)
         rdma_link.set(loss=0)
+
+
+def test_a_server_that_has_stalled_is_not_taken_for_a_mismatch(rdma_link):
+    rdma_link.set(mtu=JUMBO)
+    port = free_port()
+
+    def serve():
+        with PingServer(rdma_link.b.address, port) as server:
+            server.serve()
+
+    with Child(serve) as server:
+        wait_for_listener(port)
+        with Client(rdma_link.b.address, port, size=256, timeout=10) as client:
+            client.ping(10)
+            client.resize(2048)
+            os.kill(server.pid, signal.SIGSTOP)
+            with pytest.raises(rdmapy.TimedOut, match="did not answer a ping"):
+                client.ping(1)
 
 
 def test_an_idle_client_is_kept_and_one_whose_host_has_vanished_is_dropped(rdma_link, monkeypatch):

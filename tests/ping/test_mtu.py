@@ -22,6 +22,12 @@ def test_a_switch_is_suspected_even_if_the_ports_agree():
     assert "the path to peer" in str(diagnose(server_mtu=4096))
 
 
+def test_it_is_certain_only_if_the_server_is_known_to_be_awake():
+    assert str(diagnose(server_answers=True)).startswith("MTU mismatch")
+    assert str(diagnose()).startswith("probably an MTU mismatch, unless the server has hung")
+    assert diagnose(server_answers=False) is None
+
+
 def test_without_an_earlier_echo_it_is_only_probable():
     assert str(diagnose(largest_echoed=0)).startswith("probably")
 

@@ -21,7 +21,7 @@ def run(command, *, timeout=60, check=False, **options):
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     if options.get("user") is not None:
-        _open_paths_to_all()
+        open_paths_to_all()
         options = {"group": options["user"], "extra_groups": [], **options}
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     if check:
@@ -69,7 +69,7 @@ def wait_until(condition, *, timeout=20):
     return result
 
 
-def _open_paths_to_all():
+def open_paths_to_all():
     """Python or the checkout may be in root's home folder. The guest's changes are discarded."""
     assert lab.inside(), "a test that changes user must be marked lab_only"
     for folder in {*Path(sys.executable).resolve().parents, *ROOT.parents}:

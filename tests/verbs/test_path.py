@@ -32,6 +32,14 @@ def test_roce_v2_and_the_address_nearest_the_peer_come_first(wanted, index):
     assert choose_gid(ROCE, **addresses).index == index
 
 
+def test_an_address_of_another_namespace_or_a_self_assigned_one_comes_last():
+    entries = [("192.0.2.1", None), ("169.254.0.9", "net1"), ("fe80::1", "net1")]
+    entries += [("2001:db8::1", "net1"), ("192.0.2.51", "net1")]
+    table = [Gid(n, as_gid("gid", a), GidType.ROCE_V2, name) for n, (a, name) in enumerate(entries)]
+    assert [choose_gid(table[:count]).index for count in (5, 4, 3, 1)] == [4, 3, 1, 0]
+    assert choose_gid(table, peer=as_gid("peer", "192.0.2.2")).index == 4
+
+
 def test_a_roce_v1_peer_gets_a_roce_v1_gid():
     assert choose_gid(ROCE, peer=as_gid("peer", "192.0.2.9"), type=GidType.ROCE_V1).index == 4
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterable
 
 from rdmapy._base.waiting import Exchange
@@ -24,19 +25,27 @@ def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> E
         parts.append((yield from core.wait(out[0], deadline)).data)
         del out[0]
 
+    def submit(capsule: Capsule) -> Exchange[None]:
+        """At the locked-memory limit, go with fewer commands at once, then with shorter ones."""
+        if len(out) == _AT_ONCE:
+            yield from finish_oldest()
+        while True:
+            try:
+                yield from core.submit_in_turn(capsule, deadline, out)
+                return
+            except RegistrationError as error:
+                if not out and (error.errno != errno.ENOMEM or capsule.blocks < 2):
+                    raise
+            if not out:
+                break
+            yield from finish_oldest()
+        for half in capsule.halves():
+            yield from submit(half)
+
     try:
         try:
             for capsule in capsules:
-                if len(out) == _AT_ONCE:
-                    yield from finish_oldest()
-                while True:
-                    try:
-                        yield from core.submit_in_turn(capsule, deadline, out)
-                        break
-                    except RegistrationError:  # at the locked-memory limit, go with fewer at once
-                        if not out:
-                            raise
-                    yield from finish_oldest()
+                yield from submit(capsule)
             while out:
                 yield from finish_oldest()
         except CommandError:

@@ -46,6 +46,18 @@ class Capsule(NamedTuple):
         rest = memoryview(data)[Command.SIZE :]
         return cls(data[: Command.SIZE], KEEPS_ID | KEEPS_SGL | IN_CAPSULE, len(rest), rest)
 
+    def halves(self) -> tuple[Capsule, Capsule]:
+        """For a command of several blocks."""
+        blocks = self.blocks // 2
+        length = self.length // self.blocks * blocks
+        second = self._replace(
+            length=self.length - length,
+            start=self.start + length,
+            lba=self.lba + blocks,
+            blocks=self.blocks - blocks,
+        )
+        return self._replace(length=length, blocks=blocks), second
+
     def view(self) -> memoryview:
         whole = self.memory.view if isinstance(self.memory, Buffer) else self.memory
         return memoryview(b"") if whole is None else whole[self.start : self.start + self.length]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import errno
+
 from rdmapy._base.core import core_of
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.buffers.fast import FastRegPool
 from rdmapy.cm.session import Session
+from rdmapy.errors import RegistrationError
 from rdmapy.nvme.transport.capsule import IN_PLACE, INBOUND, INVALIDATE, Capsule
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.enums import Access
@@ -41,8 +44,17 @@ class Lender:
         ):
             return memory[capsule.start : capsule.start + capsule.length], how
         else:
-            with capsule.view() as view:
-                owned.append(quiet(pd.register(view, access)))
+            try:
+                with (
+                    capsule.view() as view,
+                    view[:] if how & INBOUND else view.toreadonly() as part,
+                ):
+                    owned.append(quiet(pd.register(part, access)))
+            except RegistrationError as error:
+                if error.errno != errno.EFAULT:
+                    raise
+                # It cannot be pinned, and a mapping knows how to go through a copy.
+                return self._lend_under_fresh_key(capsule, access, owned)
         return owned[-1], how
 
     def _cache(self, access: Access) -> BufferCache:

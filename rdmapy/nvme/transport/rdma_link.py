@@ -196,7 +196,10 @@ class RdmaLink:
                     self._budget = self._borrowed  # at the locked-memory limit, go with fewer
                     return
                 waiting.popleft()
-                then(None)
+                if length > SHORT_SIZE:
+                    self._split_transfer(remote, fill, then)
+                else:
+                    then(None)
                 continue
             waiting.popleft()
             if fill is None or fill(buffer.view):
@@ -205,3 +208,29 @@ class RdmaLink:
                 self._borrowed += length
             else:
                 buffer.release()
+
+    def _split_transfer(self, remote: Remote, fill: Fill | None, then: Then) -> None:
+        """Move it in two halves, one after the other, through memory that is not locked."""
+        address, length, key = remote
+        whole, middle = memoryview(bytearray(length)), length // 2
+
+        def move(start: int, stop: int) -> None:
+            def fill_half(buffer: memoryview) -> bool:
+                buffer[:] = whole[start:stop]
+                return True
+
+            def moved(buffer: memoryview | None) -> None:
+                if buffer is None:
+                    then(None)
+                    return
+                whole[start:stop] = buffer
+                if stop < length:
+                    move(stop, length)
+                else:
+                    then(whole)
+
+            half = address + start, stop - start, key
+            self._transfers.appendleft((half, fill and fill_half, moved))
+
+        if fill is None or fill(whole):
+            move(0, middle)

@@ -211,5 +211,5 @@ def test_at_the_locked_memory_limit_it_slows_down_and_then_refuses(rdma_address)
     """
     limited = ["setpriv", "--bounding-set=-ipc_lock"]  # or root would have no limit
     done = run([*limited, *PYTHON, "-c", textwrap.dedent(script), rdma_address], check=True)
-    assert done.stdout == "SUCCESS " * 4 + "INTERNAL_ERROR\nNO_RESOURCES 00000600\n"
+    assert done.stdout == "SUCCESS " * 4 + "SUCCESS\nNO_RESOURCES 00000600\n"
     assert "locked" in done.stderr
