@@ -57,4 +57,5 @@ class Batch(Work):
         def post(self) -> Self: ...
 
     else:
-        post = Work._post_batch  # noqa: SLF001  a Python frame would add a fifth to its cost
+        # A Python frame would add a fifth to its cost. Without the extension there is no batch.
+        post = getattr(Work, "_post_batch", None)

@@ -40,8 +40,9 @@ _CAUSES = {
         "The peer could not finish it. Its receive buffer may be too short or deregistered."
     ),
     Status.RETRIES_EXCEEDED: (
-        "No answer came. The peer may have gone or not be connected, an address or a MAC address "
-        "may have changed, or the path may drop packets of this size (check the MTU on both sides)."
+        "The peer did not answer, or its answer was lost. It may have gone or not be connected, an "
+        "IP or MAC address may have changed, or the path may drop packets of this size (check the "
+        "MTU on both sides)."
     ),
     Status.RNR_RETRIES_EXCEEDED: "The peer had no receive posted.",
     Status.FATAL_ERROR: "The device failed; see the kernel log.",
