@@ -8,8 +8,8 @@ import re
 import uuid
 from pathlib import Path
 
-from rdmapy._base.checks import ignoring_system_errors
 from rdmapy.errors import FormatError
+from rdmapy.nvme.wire.identity_file import mentions, read_value
 
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 MAX_NQN_BYTES = 223
@@ -46,15 +46,12 @@ def default_host_nqn(directory: Path = _CONFIG_DIRECTORY) -> str:
     """The NQN in /etc/nvme/hostnqn, else one made from the default host id.
 
     Raises:
-        FormatError: the file holds something that is not an NQN.
+        FormatError: the file holds something other than one NQN.
+        OSError: it is there, but could not be read.
     """
-    path = directory / "hostnqn"
-    if not (configured := _first_line(path)):
-        return f"{_UUID_PREFIX}{_configured_host_id(directory) or _generated_host_id()}"
-    try:
-        return check_nqn(configured, what="the host NQN")
-    except ValueError as error:
-        raise FormatError(f"{path}: {error}") from None
+    if configured := read_value(directory / "hostnqn", _parse_host_nqn):
+        return configured
+    return f"{_UUID_PREFIX}{_configured_host_id(directory) or _generated_host_id()}"
 
 
 def default_host_id(host_nqn: str, directory: Path = _CONFIG_DIRECTORY) -> uuid.UUID:
@@ -65,9 +62,10 @@ def default_host_id(host_nqn: str, directory: Path = _CONFIG_DIRECTORY) -> uuid.
     one derived from it, so a host keeps its id when it reconnects.
 
     Raises:
-        FormatError: the file holds something that is not a UUID.
+        FormatError: the file holds something other than one UUID.
+        OSError: it is there, but could not be read.
     """
-    if host_nqn == _first_line(directory / "hostnqn") and (found := _configured_host_id(directory)):
+    if _is_configured(host_nqn, directory) and (found := _configured_host_id(directory)):
         return found
     if host_nqn.startswith(_UUID_PREFIX):
         with contextlib.suppress(ValueError):
@@ -75,21 +73,32 @@ def default_host_id(host_nqn: str, directory: Path = _CONFIG_DIRECTORY) -> uuid.
     return uuid.uuid5(uuid.NAMESPACE_URL, ascii(host_nqn))
 
 
-def _configured_host_id(directory: Path) -> uuid.UUID | None:
-    path = directory / "hostid"
-    text = _first_line(path)
+def parse_host_id(text: str) -> uuid.UUID:
     try:
-        return uuid.UUID(text) if text else None
+        return uuid.UUID(text)
     except ValueError:
-        raise FormatError(f"{path}: {text[:64]!r} is not a UUID") from None
+        raise ValueError(f"{text[:64]!r} is not a UUID; `uuidgen` makes one") from None
+
+
+def _parse_host_nqn(text: str) -> str:
+    try:
+        return check_nqn(text, what="the host NQN")
+    except ValueError as error:
+        raise ValueError(f"{error}; `nvme gen-hostnqn` makes one") from None
+
+
+def _is_configured(host_nqn: str, directory: Path) -> bool:
+    """A caller who names the host does not need the file, so a lasting fault in it is no error."""
+    try:
+        return mentions(directory / "hostnqn", host_nqn)
+    except (FormatError, PermissionError, IsADirectoryError):
+        return False
+
+
+def _configured_host_id(directory: Path) -> uuid.UUID | None:
+    return read_value(directory / "hostid", parse_host_id)
 
 
 def _generated_host_id() -> uuid.UUID:
     # By process id, so that a forked child is a host of its own.
     return _generated_ids.setdefault(os.getpid(), uuid.uuid4())
-
-
-def _first_line(path: Path) -> str:
-    with ignoring_system_errors(), path.open("rb") as file:
-        return file.readline(4096).decode("utf-8", "surrogateescape").strip()
-    return ""
