@@ -55,7 +55,7 @@ def command(file: str, verbose: bool, as_json: bool) -> None:
     document: dict[str, object] = {}
     if as_json:
         document = {
-            "connections": list(connections),
+            "connections": connections,
             "packets": capture.packets,
             "warnings": capture.warnings,
         }

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+from typing import Any
 
 import click
 
 from rdmapy import __version__
+from rdmapy.cli.output import asks_for_json, watching_output
 
 COMMANDS = ("ping", "devices", "doctor", "decode", "bench", "nvme", "lab")
 
 
 class _RootGroup(click.Group):
     """Imports a command only when it is named, and hands it to the lab if asked to."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with watching_output():
+            return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [name for name in COMMANDS if importlib.util.find_spec(f"rdmapy.cli.{name}")]
@@ -42,7 +48,7 @@ def _run_in_lab(arguments: list[str]) -> None:
 
     if not inside():
         main_call = "from rdmapy.cli import main; main(prog_name='rdmapy')"
-        run_and_exit(python_command(main_call, arguments), as_json="--json" in arguments)
+        run_and_exit(python_command(main_call, arguments), as_json=asks_for_json(arguments))
 
 
 def _log_to_stderr(ctx: click.Context, _: click.Parameter, verbose: bool) -> bool:

@@ -13,6 +13,9 @@ from rdmapy.mad.header import Mad
 from rdmapy.mad.messages import CM_CLASS
 from rdmapy.mad.tracker import Observation, Tracker
 
+MAX_ATTEMPTS = 100_000
+MAX_MESSAGES = 700_000
+
 _UD_SEND_ONLY = 0x64
 _GSI_QPN = b"\0\0\1"
 _TRANSPORT_HEADERS = 20  # base and datagram
@@ -40,13 +43,14 @@ class Capture:
         """Read `stream` to its end, telling `on_progress` how many bytes have been taken.
 
         Raises:
-            FormatError: it is not a capture, is damaged, or has only packets that we cannot read.
+            FormatError: it is not a capture, is damaged, is beyond a limit, or has only packets
+                that we cannot read.
         """
         packets = open_packets(stream, on_progress)
         try:
             for seen in self._cm_messages_in(packets):
                 self.cm_messages += 1
-                core_of(self.tracker).follow(seen)
+                self._follow(seen)
         except CutShort:
             self.warnings.append(
                 f"the capture is cut short (truncated) after {self.packets} whole packets"
@@ -65,6 +69,18 @@ class Capture:
                 "that look like connection messages: capture whole packets (`tcpdump -s 0`)",
                 fatal=not self.cm_messages,
             )
+
+    def _follow(self, seen: Observation) -> None:
+        follower = core_of(self.tracker)
+        follower.follow(seen)
+        if len(follower.exchanges) > MAX_ATTEMPTS:
+            follower.exchanges.popitem()
+            limit = f"{MAX_ATTEMPTS:,} connection attempts"
+        elif follower.messages > MAX_MESSAGES:
+            limit = f"{MAX_MESSAGES:,} connection messages"
+        else:
+            return
+        raise FormatError(f"it is beyond the limit of {limit} (`editcap -c` splits a capture)")
 
     def _complain(self, message: str, *, fatal: bool) -> None:
         if fatal:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _CHUNK = 1 << 18
 # A larger length is damage, which must not make us gather the rest of the file in memory.
 _MAX_RECORD = 1 << 24
+MAX_INTERFACES = 65_536
 _USUAL_SNAP_LENGTH = 262144
 
 # Magic number: ticks a second, and the size of a record's header.
@@ -206,6 +207,8 @@ def _pcapng_packets(window: _Window) -> Iterator[Packet]:
                 captured = min(length, interfaces[0].snap_length or length)
                 yield interfaces[0], None, length, body[4 : 4 + captured]
             elif kind == _INTERFACE:
+                if len(interfaces) == MAX_INTERFACES:
+                    raise FormatError(f"it is beyond the limit of {MAX_INTERFACES:,} interfaces")
                 interfaces.append(_read_interface(order, body))
             elif kind == _SECTION:
                 interfaces.clear()

@@ -78,7 +78,8 @@ class Tracker:
     """Pairs connection manager messages with their connections, as the Linux kernel does.
 
     Feed it the MADs of both directions, in the order in which they were sent. Retransmissions
-    join their exchange. It needs no device, and its memory grows only with `exchanges`.
+    join their exchange. It needs no device, and forgets nothing: its memory grows with what
+    it is fed.
     """
 
     def __init__(self) -> None:
@@ -107,6 +108,7 @@ class Follower:
 
     def __init__(self) -> None:
         self.exchanges: dict[History, Exchange] = {}
+        self.messages = 0  # retransmissions apart; each may add to what is kept
         # Keys are an address or a transaction ID, with a comm ID. The transaction ID finds
         # an end whose host is answered at another of its addresses.
         self._ends: dict[tuple[str | int, int], _Side] = {}
@@ -166,7 +168,7 @@ class Follower:
         if client is None or not _is_same_request(client, seen, tid):
             client = self._start(seen.source, seen.destination, tid, comm_id, lookup=lookup)
         exchange = client.exchange
-        if sighting := _record(client, seen):
+        if sighting := self._record(client, seen):
             exchange.request = sighting
             if isinstance(message, Req):
                 self._learn_guid(client, message.local_ca_guid, comm_id)
@@ -179,7 +181,7 @@ class Follower:
             or self._start(seen.destination, seen.source, tid, message.request_id, lookup=True)
         )
         exchange = client.exchange
-        if sighting := _record(client.opposite, seen):
+        if sighting := self._record(client.opposite, seen):
             sighting.ignored = exchange.reply is not None and not exchange.asked_again
             if not sighting.ignored:
                 found = message.status == SidrStatus.SUCCESS
@@ -196,7 +198,7 @@ class Follower:
             side = self._find_connected(seen, tid, message)
         if side is None:
             return None
-        if sighting := _record(side.opposite, seen):
+        if sighting := self._record(side.opposite, seen):
             if kind == MessageKind.REQ and side.own.state in AWAITING_REPLY:
                 side.own.state, side.peer.state = CMState.MRA_REQ_RCVD, CMState.MRA_REQ_SENT
                 side.exchange.outcome = Outcome.PENDING
@@ -211,7 +213,7 @@ class Follower:
     def _on_reply(self, seen: Observation, tid: int, message: Rep) -> History:
         client = self._answered(seen, tid, message.remote_comm_id)
         server = client.opposite
-        if sighting := _record(server, seen):
+        if sighting := self._record(server, seen):
             _forget_lost_answer(client)
             sighting.ignored = client.own.state not in AWAITING_REPLY
             if not sighting.ignored:
@@ -223,7 +225,7 @@ class Follower:
     def _on_ready(self, seen: Observation, tid: int, message: Rtu) -> History | None:
         if (server := self._find_connected(seen, tid, message)) is None:
             return None
-        if sighting := _record(server.opposite, seen):
+        if sighting := self._record(server.opposite, seen):
             sighting.ignored = server.own.state not in AWAITING_RTU
             if not sighting.ignored:
                 server.own.state = server.peer.state = CMState.ESTABLISHED
@@ -234,7 +236,7 @@ class Follower:
         if (side := self._find_connected(seen, tid, message)) is None:
             return None
         exchange = side.exchange
-        if sighting := _record(side.opposite, seen):
+        if sighting := self._record(side.opposite, seen):
             if side.own.state is CMState.DREQ_SENT:  # both asked at once
                 side.own.state, side.peer.state = CMState.DREQ_RCVD, CMState.DREQ_RCVD
             elif side.own.state in _CAN_DISCONNECT:
@@ -248,7 +250,7 @@ class Follower:
     def _on_disconnected(self, seen: Observation, tid: int, message: Drep) -> History | None:
         if (side := self._find_connected(seen, tid, message)) is None:
             return None
-        if sighting := _record(side.opposite, seen):
+        if sighting := self._record(side.opposite, seen):
             sighting.ignored = side.own.state not in (CMState.DREQ_SENT, CMState.DREQ_RCVD)
             if not sighting.ignored:
                 side.own.state = side.peer.state = CMState.TIMEWAIT
@@ -258,7 +260,7 @@ class Follower:
         side = self._find_connected(seen, mad.transaction_id, Addressed.unpack(mad.data))
         if side is None:
             return None
-        if _record(side.opposite, seen):
+        if self._record(side.opposite, seen):
             side.own.heeds_late_reject = False
             side.peer.heeds_late_reject = mad.attribute_id == _LOAD_ALTERNATE_PATH
         return side.exchange
@@ -272,18 +274,18 @@ class Follower:
             if sender is None or sender.own.guid not in (guid, None):
                 sender = self._by_guid.get((guid, message.local_comm_id), sender)
             if sender and sender.own.guid in (guid, None):
-                return _reject(sender.opposite, seen, message, paired=True)
+                return self._reject(sender.opposite, seen, message, paired=True)
         elif receiver and message.message_rejected == MessageKind.REQ:
             if not _is_repeat(receiver.exchange, seen):
                 _forget_lost_answer(receiver)
-            return _reject(receiver, seen, message, paired=receiver.peer.comm_id is None)
+            return self._reject(receiver, seen, message, paired=receiver.peer.comm_id is None)
         elif receiver:
             paired = (receiver.peer.comm_id or 0) == message.local_comm_id
-            return _reject(receiver, seen, message, paired=paired)
+            return self._reject(receiver, seen, message, paired=paired)
         named = receiver or (sender and sender.opposite)
         if named:
-            return _reject(named, seen, message, paired=False)
-        return _reject(self._start_at_reject(seen, tid, message), seen, message, paired=True)
+            return self._reject(named, seen, message, paired=False)
+        return self._reject(self._start_at_reject(seen, tid, message), seen, message, paired=True)
 
     def _start_at_reject(self, seen: Observation, tid: int, message: Rej) -> _Side:
         """The receiver of a REJ whose connection is new to us, in the state that it implies."""
@@ -299,6 +301,42 @@ class Follower:
         if kind != MessageKind.REQ:
             self._accept(client.opposite, message.local_comm_id)
         return client
+
+    def _record(self, sender: _Side, seen: Observation) -> Sighting | None:
+        """Note a message. None if it is a retransmission or a copy, which changes no state."""
+        exchange, from_client = sender.exchange, sender.is_client
+        for sighting in exchange.sightings:
+            if sighting.wire == seen.wire and sighting.from_client == from_client:
+                if seen.psn is None or seen.psn != sighting.psn:
+                    sighting.psn = seen.psn
+                    sighting.transmissions += 1
+                    if sighting is exchange.request and (exchange.reply or exchange.reject):
+                        exchange.asked_again = True
+                return None
+        sighting = Sighting(seen.wire, from_client, seen.frame, seen.time, seen.psn)
+        self.messages += 1
+        if len(exchange.sightings) < MAX_SIGHTINGS:
+            exchange.sightings.append(sighting)
+        if from_client:
+            exchange.asked_again = False  # it has moved on from asking
+        return sighting
+
+    def _reject(
+        self, receiver: _Side, seen: Observation, message: Rej, *, paired: bool
+    ) -> History | None:
+        exchange, own, peer = receiver
+        if sighting := self._record(receiver.opposite, seen):
+            following = after_receiving_reject(own.state, message.reason) if paired else None
+            if following is None or (
+                own.state is CMState.ESTABLISHED and not own.heeds_late_reject
+            ):
+                sighting.ignored = True
+            else:
+                own.state = following
+                # A sender that we took to be established had missed the RTU, so was in REP_SENT.
+                peer.state = SENDING_REJECT.get(peer.state, SENDING_REJECT[CMState.REP_SENT])[1]
+                exchange.outcome, exchange.reject = Outcome.REJECTED, sighting
+        return exchange if paired else None
 
     _HANDLERS: ClassVar[dict[type[Any], _Handler]] = {
         Req: _on_request,
@@ -326,25 +364,6 @@ def _is_repeat(exchange: History, seen: Observation) -> bool:
     return any(sighting.wire == seen.wire for sighting in exchange.sightings)
 
 
-def _record(sender: _Side, seen: Observation) -> Sighting | None:
-    """Note a message. Returns None if it is a retransmission or a copy, which changes no state."""
-    exchange, from_client = sender.exchange, sender.is_client
-    for sighting in exchange.sightings:
-        if sighting.wire == seen.wire and sighting.from_client == from_client:
-            if seen.psn is None or seen.psn != sighting.psn:
-                sighting.psn = seen.psn
-                sighting.transmissions += 1
-                if sighting is exchange.request and (exchange.reply or exchange.reject):
-                    exchange.asked_again = True
-            return None
-    sighting = Sighting(seen.wire, from_client, seen.frame, seen.time, seen.psn)
-    if len(exchange.sightings) < MAX_SIGHTINGS:
-        exchange.sightings.append(sighting)
-    if from_client:
-        exchange.asked_again = False  # it has moved on from asking
-    return sighting
-
-
 def _forget_lost_answer(side: _Side) -> None:
     """A client that went on asking never got its answer, so a new one counts instead."""
     exchange = side.exchange
@@ -355,17 +374,3 @@ def _forget_lost_answer(side: _Side) -> None:
         exchange.reply = exchange.reject = None
         side.own.state, side.peer.state = CMState.REQ_SENT, CMState.REQ_RCVD
         side.peer.comm_id = None
-
-
-def _reject(receiver: _Side, seen: Observation, message: Rej, *, paired: bool) -> History | None:
-    exchange, own, peer = receiver
-    if sighting := _record(receiver.opposite, seen):
-        following = after_receiving_reject(own.state, message.reason) if paired else None
-        if following is None or (own.state is CMState.ESTABLISHED and not own.heeds_late_reject):
-            sighting.ignored = True
-        else:
-            own.state = following
-            # A sender that we took to be established had missed the RTU, and so was in REP_SENT.
-            peer.state = SENDING_REJECT.get(peer.state, SENDING_REJECT[CMState.REP_SENT])[1]
-            exchange.outcome, exchange.reject = Outcome.REJECTED, sighting
-    return exchange if paired else None

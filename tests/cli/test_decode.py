@@ -253,3 +253,32 @@ def test_progress_is_shown_on_a_terminal_and_then_erased():
     assert shown.startswith("\rReading: ")
     assert "%" in shown
     assert shown.endswith(" \r")
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [("MAX_ATTEMPTS", "3 connection attempts"), ("MAX_MESSAGES", "3 connection messages")],
+)
+def test_what_was_read_before_a_limit_is_shown(monkeypatch, limit, words):
+    whole = connections(REJECTS)
+    monkeypatch.setattr(f"rdmapy.mad.capture.{limit}", 3)
+    result = decode("--json", REJECTS)
+    document = json.loads(result.stdout)
+    assert result.exit_code == 2
+    assert document["connections"] == whole[: 3 if limit == "MAX_ATTEMPTS" else 2]
+    assert f"beyond the limit of {words}" in document["error"]["message"]
+
+
+def test_a_section_has_a_limit_on_interfaces():
+    start = section() + packet_blocks(cm_frames()[:2])
+    interface = section()[28:]
+    assert len(connections(data=start + interface * 65_535)) == 1
+    result = decode(data=start + interface * 65_536)
+    assert (result.exit_code, result.stdout.count("rejected")) == (2, 1)
+    assert "limit of 65,536 interfaces" in result.stderr
+
+
+@pytest.mark.parametrize("frames", [[], cm_frames()], ids=["empty", "full"])
+def test_streamed_json_is_laid_out_as_any_other(frames):
+    printed = decode("--json", "-v", data=pcap(frames)).stdout
+    assert printed == json.dumps(json.loads(printed), indent=2) + "\n"
