@@ -8,8 +8,16 @@ import re
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
 
+def integer(text: str) -> int:
+    """From such as `10`, `010` or `0xA`, which are all the same."""
+    try:
+        return int(text, 0 if re.search("0[xob]", text.lower()) else 10)
+    except ValueError:
+        raise ValueError("not a whole number, such as 10 or 0xA") from None
+
+
 def size(text: str) -> int:
-    """Bytes, from such as `4096`, `4K`, `4kB` or `4KiB`, which are all the same."""
+    """Bytes, from such as `4096`, `0x1000`, `4K`, `4kB` or `4KiB`, which are all the same."""
     return _size(text, "B", "bytes")
 
 
@@ -32,6 +40,8 @@ def share(text: str) -> float:
 
 
 def _size(text: str, bare: str, what: str) -> int:
+    if re.fullmatch(r"0X[0-9A-F]+", text.upper()):
+        text = str(int(text, 16))
     found = re.fullmatch(r"\s*\+?(\d+(?:_\d+)*)\s*([KMGT](?:I?B)?|B)?", text.upper())
     if not found:
         raise ValueError(f"not a number of {what}, bare or with K, M, G or T")

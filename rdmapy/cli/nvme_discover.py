@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from rdmapy._base.text import escape
-from rdmapy.cli.nvme_options import plain, target_options
+from rdmapy.cli.nvme_options import plain, target_options, without_effect
 from rdmapy.cli.output import print_json, reporting_errors
 
 _KINDS = {1: "referral", 2: "subsystem", 3: "discovery"}
@@ -16,6 +16,10 @@ _KINDS = {1: "referral", 2: "subsystem", 3: "discovery"}
 @click.command("discover")
 @target_options
 @click.option("--follow-referrals", is_flag=True, help="Also ask the services that it refers to.")
+@without_effect("-n", "--nqn")
+@without_effect("-k", "--keep-alive-tmo")
+@without_effect("-Q", "--queue-size")
+@without_effect("-p", "--persistent", is_flag=True)
 def command(as_json: bool, **options: Any) -> None:
     """List the subsystems that a target offers this host.
 

@@ -10,10 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from rdmapy.cli.nvme_options import plain, subsystem_option, target_options
+from rdmapy.cli.nvme_options import (
+    keep_alive_option,
+    nsid_option,
+    plain,
+    subsystem_option,
+    target_options,
+)
 from rdmapy.cli.output import fail, print_json, reporting_errors
-from rdmapy.cli.quantities import SECONDS, SIZE
+from rdmapy.cli.quantities import INTEGER, SECONDS, SIZE, integer_from
 
 if TYPE_CHECKING:
     from rdmapy.nvme import LoadResult
@@ -24,19 +31,28 @@ _DEFAULT_SECONDS = 5
 @click.command("perf")
 @subsystem_option
 @target_options
-@click.option("--nsid", type=int, metavar="NSID", help="The namespace.  [default: the first]")
-@click.option("--size", type=SIZE, default="4K", show_default=True, help="Bytes in each command.")
+@keep_alive_option
+@nsid_option("The namespace.  [default: the first usable one]")
+@click.option(
+    "--size",
+    type=SIZE,
+    default="4K",
+    help="Bytes in each command.  [default: about 4K, in whole blocks]",
+)
 @click.option(
     "--depth",
-    type=click.IntRange(1, 0xFFFF),
+    "-Q",
+    "--queue-size",
+    "depth",
+    type=integer_from(1, 0xFFFF),
     default=32,
     show_default=True,
     metavar="N",
     help="Commands outstanding, up to the controller's limit.",
 )
 @click.option("--random", is_flag=True, help="Choose places at random, not in order.")
-@click.option("--seed", type=int, default=0, show_default=True, help="For the random choices.")
-@click.option("--count", type=int, metavar="N", help="Stop after this many commands.")
+@click.option("--seed", type=INTEGER, default=0, show_default=True, help="For the random choices.")
+@click.option("--count", type=INTEGER, metavar="N", help="Stop after this many commands.")
 @click.option("--duration", type=SECONDS, help="Stop after this.  [default: 5]")
 @click.option(
     "--write-percent",
@@ -72,17 +88,20 @@ def command(
     load = {name: options.pop(name) for name in ("size", "random", "seed", "count", "duration")}
     if load["count"] is None and load["duration"] is None:
         load["duration"] = _DEFAULT_SECONDS
+    if click.get_current_context().get_parameter_source("size") == ParameterSource.DEFAULT:
+        del load["size"]  # the library's own default suits any block size
     verify, timeout = options.pop("verify"), options["timeout"]
-    from rdmapy import RdmaError, nvme
+    from rdmapy import nvme
+    from rdmapy.nvme.host.usable import first_usable
 
     with (
         reporting_errors(as_json=as_json),
         nvme.connect(**options, queue_depth=depth) as controller,
     ):
-        nsids = controller.namespace_ids(timeout=timeout) if nsid is None else [nsid]
-        if not nsids:
-            raise RdmaError("the subsystem shows this host no namespace")
-        namespace = controller.namespace(nsids[0], timeout=timeout)
+        if nsid is None:
+            namespace = first_usable(controller, timeout)
+        else:
+            namespace = controller.namespace(nsid, timeout=timeout)
         with _progress() as progress:
             result = namespace.run_load(
                 **load, write_fraction=write_percent / 100, verify=verify, progress=progress,

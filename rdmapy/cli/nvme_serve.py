@@ -7,8 +7,10 @@ from typing import Any
 
 import click
 
-from rdmapy.cli.output import json_option, print_json, reporting_errors
-from rdmapy.cli.quantities import SIZE
+from rdmapy._base import units
+from rdmapy.cli.nvme_options import common_options
+from rdmapy.cli.output import print_json, reporting_errors
+from rdmapy.cli.quantities import SIZE, integer_from
 
 
 def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> int | None:
@@ -18,7 +20,7 @@ def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> i
 
     names = {status.name.lower().replace("_", "-"): status for status in CMStatus}
     try:
-        number = names.get(text.lower().replace("_", "-")) or int(text, 0)
+        number = names.get(text.lower().replace("_", "-")) or units.integer(text)
     except ValueError:
         number = -1
     if not 0 <= number <= 0xFFFF:
@@ -32,7 +34,7 @@ def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> i
     "-s",
     "--trsvcid",
     "port",
-    type=click.IntRange(0, 0xFFFF),
+    type=integer_from(0, 0xFFFF),
     default=4420,
     show_default=True,
     metavar="PORT",
@@ -59,7 +61,7 @@ def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> i
     metavar="STATUS",
     help="Reject every connection with this status, such as 6 or no-resources.",
 )
-@json_option
+@common_options
 def command(hosts: tuple[str, ...], reject: int | None, as_json: bool, **options: Any) -> None:
     """Run a target for testing hosts, until Ctrl-C or SIGTERM.
 

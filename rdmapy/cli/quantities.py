@@ -1,4 +1,4 @@
-"""The types of the options that take a size, a time or a share."""
+"""The types of the options that take a number, a size, a time or a share."""
 
 from __future__ import annotations
 
@@ -31,7 +31,12 @@ class Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return self._within.convert(number, param, ctx) if self._within else number
 
 
+def integer_from(low: int, high: int) -> Quantity:
+    return Quantity("integer", units.integer, click.IntRange(low, high))
+
+
 # For options whose range the library checks.
+INTEGER = Quantity("integer", units.integer)
 SIZE = Quantity("size", units.size)
 MEBIBYTES = Quantity("size", units.mebibytes)
 SECONDS = Quantity("seconds", units.seconds)

@@ -1,10 +1,13 @@
 import json
 import signal
 import threading
+import uuid
 
 import pytest
 
+import rdmapy
 from rdmapy import lab
+from rdmapy.nvme import AdminOpcode
 from tests.support.processes import invoke_cli, wait_until
 
 
@@ -84,3 +87,37 @@ def test_perf_verifies_its_writes_and_exits_1_on_a_bad_block(target):
     document = json.loads(done.stdout)
     assert (done.returncode, document["bad_blocks"][0]["lba"]) == (1, 32)
     assert "block 32 was never written" in document["error"]["message"]
+
+
+@pytest.mark.parametrize("command", ["discover", "identify", "perf", "serve"])
+def test_another_transport_is_refused(command):
+    done = invoke_cli("nvme", command, "-t", "tcp", "-a", "192.0.2.1", "-n", "nqn")
+    assert done.returncode == 2
+    assert "RDMA only, not 'tcp'" in done.stderr
+
+
+def test_a_line_from_nvme_cli_runs_beside_a_namespace_that_has_gone(scripted_target, monkeypatch):
+    target, host_id = scripted_target, uuid.uuid4()
+    target.add_namespace(size=1 << 20)
+    identify = target.on(AdminOpcode.IDENTIFY, nsid=1)
+    identify.replace_data(lambda seen, data: bytes(4096))
+    asked, connect = [], rdmapy.nvme.connect
+
+    def noting_the_id(**options):
+        asked.append(options["host_id"])
+        return connect(**options)
+
+    monkeypatch.setattr(rdmapy.nvme, "connect", noting_the_id)
+    pasted = ["--transport=rdma", "-I", host_id, "-k", "1m", "-Q", "0x4", "-l", "-1", "-o", "json"]
+
+    done = nvme(target, "identify", *pasted)
+    assert "--ctrl-loss-tmo has no effect" in done.stderr
+    document = json.loads(done.stdout)
+    assert [each["nsid"] for each in document["namespaces"]] == [2]
+    assert [each["nsid"] for each in document["unusable"]] == [1]
+    assert asked == [host_id]
+    assert "namespace 1   unusable: " in nvme(target, "identify").stdout
+
+    document = json.loads(nvme(target, "perf", "--count", 1, *pasted).stdout)
+    assert (document["nsid"], document["depth"], document["completed"]) == (2, 4, 1)
+    assert json.loads(nvme(target, "discover", *pasted).stdout)["entries"]

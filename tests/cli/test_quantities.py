@@ -5,7 +5,7 @@ from rdmapy._base import units
 from rdmapy.cli import main
 
 SIZES = {"size", "sizes", "block_size", "mtu"}
-TIMES = {"timeout", "duration", "interval", "delay"}
+TIMES = {"timeout", "duration", "interval", "delay", "keep_alive"}
 
 
 def options(names, command=main, path="rdmapy"):
@@ -19,7 +19,7 @@ def options(names, command=main, path="rdmapy"):
 
 @pytest.mark.parametrize(("context", "option"), list(options(SIZES)))
 def test_every_size_option_takes_every_spelling(context, option):
-    for text in ("4096", "4096B", "4K", "4k", "4KB", "4KiB", "4kib"):
+    for text in ("4096", "0x1000", "4096B", "4K", "4k", "4KB", "4KiB", "4kib"):
         if option.multiple:
             assert option.process_value(context, [text]) == [4096]
         else:
@@ -38,7 +38,7 @@ def test_m_is_mebibytes_in_a_size():
     assert units.size("1m") == 1 << 20
 
 
-@pytest.mark.parametrize("text", ["", "K", "-1", "1.5K", "4iB", "4KK", "0x10", "5s"])
+@pytest.mark.parametrize("text", ["", "K", "-1", "1.5K", "4iB", "4KK", "0x10K", "5s"])
 def test_what_is_no_size_is_refused(text):
     with pytest.raises(ValueError, match="not a number of bytes"):
         units.size(text)
@@ -48,3 +48,11 @@ def test_the_memory_of_a_guest_is_in_whole_mebibytes():
     assert [units.mebibytes(text) for text in ("512", "512M", "2GiB")] == [512, 512, 2048]
     with pytest.raises(ValueError, match="whole"):
         units.mebibytes("4K")
+
+
+@pytest.mark.parametrize(("context", "option"), list(options({"nsid"})))
+def test_a_namespace_id_may_be_in_hex_or_have_leading_zeros(context, option):
+    assert "--namespace-id" in option.opts
+    assert {option.process_value(context, text) for text in ("10", "010", "0xa", "0X0A")} == {10}
+    with pytest.raises(click.BadParameter, match="not a whole number"):
+        option.process_value(context, "a")

@@ -7,7 +7,8 @@ import pytest
 
 import rdmapy
 from rdmapy.cli.root import main
-from tests.support.processes import invoke_cli, run, run_cli, run_python
+from tests.mad.packets import REJECTS
+from tests.support.processes import RDMAPY, invoke_cli, run, run_cli, run_python
 
 
 def command_paths(command=main, path=()):
@@ -96,3 +97,25 @@ def test_bash_completes_a_subcommand_and_its_options():
     """
     program = os.path.join(sysconfig.get_path("scripts"), "rdmapy")
     assert run(["bash", "-c", script, program], check=True).stdout == "--kernel\n"
+
+
+@pytest.mark.parametrize("flags", [["-o", "json"], ["-ojson"], ["--output-format=json"]])
+def test_the_lab_knows_nvme_cli_s_way_to_ask_for_json(monkeypatch, flags):
+    monkeypatch.setenv("RDMAPY_LAB_KERNEL", "none")
+    assert "error" in json.loads(invoke_cli("--lab", "nvme", "discover", *flags).stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unbuffered"),
+    [
+        (["--help"], ""),
+        (["decode", REJECTS], "1"),
+        (["decode", "-v", "--json", REJECTS], ""),
+        (["nvme", "identify", "-a", "192.0.2.1", "-n", "", "--json"], ""),
+    ],
+)
+def test_a_full_output_device_gives_a_message(arguments, unbuffered):
+    env = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = run(["sh", "-c", '"$@" >/dev/full', "sh", *RDMAPY, *arguments], env=env)
+    assert done.returncode == 2
+    assert done.stderr == "rdmapy: cannot write to standard output: No space left on device\n"

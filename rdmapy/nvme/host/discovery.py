@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import ipaddress
+import logging
 import math
 import time
+import uuid
 
 from rdmapy._base.core import core_of
+from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, blocking, deadline_after, exchange_of
-from rdmapy.errors import ProtocolError
+from rdmapy.errors import AddressError, ProtocolError, RouteError, TimedOut, Unreachable
 from rdmapy.nvme.host.controller import Controller, connect
+from rdmapy.nvme.host.referrals import Service, referred_service
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
-from rdmapy.nvme.wire.discovery import DiscoveryEntry, SubsystemType, Transport
+from rdmapy.nvme.wire.discovery import DiscoveryEntry
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
+
+_log = logging.getLogger("rdmapy.nvme")
 
 _MOST_SERVICES = 64
 
@@ -25,6 +30,7 @@ def discover(
     port: int = DEFAULT_PORT,
     source: str | None = None,
     host_nqn: str | None = None,
+    host_id: uuid.UUID | None = None,
     follow_referrals: bool = False,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Exchange[list[DiscoveryEntry]]:
@@ -32,41 +38,41 @@ def discover(
 
     Args:
         follow_referrals: add the logs of the services that a log refers to by an IP address on
-            RDMA, each once. One that cannot be reached is an error.
+            RDMA, each once. One that cannot be reached is an error, unless it is in the other
+            address family, or is link-local and came from a service that is not.
     """
     deadline = deadline_after(timeout)
 
-    def left() -> float | None:
-        return None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+    def left(share: float = 1) -> float | None:
+        return None if deadline == math.inf else max(deadline - time.monotonic(), 0) * share
 
     entries: list[DiscoveryEntry] = []
-    services, seen = [(host, port)], set()
-    for address, number in services:  # which grows
-        controller = yield from exchange_of(connect)(
-            address, subsystem=DISCOVERY_NQN, port=number, source=source, host_nqn=host_nqn,
-            keep_alive=None, timeout=left(),
-        )  # fmt: skip
+    waiting, seen = [Service(host, port, source)], set()
+    while waiting:
+        # Those that may lead nowhere come last, and none of them may use up all the time.
+        waiting.remove(service := min(waiting, key=lambda each: each.optional))
         try:
-            seen.add(core_of(controller.admin).session.peer)
+            controller = yield from exchange_of(connect)(
+                service.host, subsystem=DISCOVERY_NQN, port=service.port, source=service.source,
+                host_nqn=host_nqn, host_id=host_id, keep_alive=None,
+                timeout=left(0.5 if service.optional else 1),
+            )  # fmt: skip
+        except (AddressError, RouteError, Unreachable, TimedOut) as error:
+            if not service.optional:
+                raise
+            _log.info("not following the referral to %s: %s", format_address(service[:2]), error)
+            continue
+        try:
+            seen.add(peer := core_of(controller.admin).session.peer)
             found = yield from exchange_of(Controller.discovery_log)(controller, timeout=left())
             yield from exchange_of(Controller.close)(controller)
         finally:
             core_of(controller).handle.close()
         entries += found
-        for referral in filter(None, map(_referral, found)) if follow_referrals else ():
-            if referral not in seen:
-                seen.add(referral)
-                services.append(referral)
-        if len(services) > _MOST_SERVICES:
+        for entry in found if follow_referrals else ():
+            if (referred := referred_service(entry, peer[0], source)) and referred[:2] not in seen:
+                seen.add(referred[:2])
+                waiting.append(referred)
+        if len(seen) > _MOST_SERVICES:
             raise ProtocolError(f"the referrals lead to more than {_MOST_SERVICES} services")
     return entries
-
-
-def _referral(entry: DiscoveryEntry) -> tuple[str, int] | None:
-    if entry.subsystem_type != SubsystemType.REFERRAL or entry.transport != Transport.RDMA:
-        return None
-    try:
-        address = ipaddress.ip_address(entry.address)
-    except ValueError:
-        return None
-    return str(address), entry.port or DEFAULT_PORT
