@@ -1,6 +1,8 @@
 """RDMA for Python: connections, verbs and registered buffers.
 
 Names load at first use, so importing this package is quick and needs no rdma-core.
+
+PYTEST_DONT_REWRITE
 """
 
 from typing import TYPE_CHECKING

@@ -12,7 +12,7 @@ from tests.support.processes import run_python
 
 PACKAGES = [
     f"rdmapy{suffix}"
-    for suffix in ("", ".aio", ".aio.gsi", ".aio.nvme", ".gsi", ".lab", ".mad", ".nvme")
+    for suffix in ("", ".aio", ".aio.gsi", ".aio.nvme", ".gsi", ".lab", ".mad", ".nvme", ".testing")
 ]
 
 

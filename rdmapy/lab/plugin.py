@@ -1,4 +1,4 @@
-"""Where pytest finds the plugin, which is in `rdmapy.testing`."""
+"""Where pytest finds the plugin, which is in `rdmapy.testing`. PYTEST_DONT_REWRITE"""
 
 from rdmapy.testing.plugin import (
     pytest_addoption,

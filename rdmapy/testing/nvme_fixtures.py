@@ -1,4 +1,7 @@
-"""The NVMe part of the pytest plugin. Every pytest run loads it, so its imports wait for use."""
+"""The NVMe part of the pytest plugin. Every pytest run loads it, so its imports wait for use.
+
+PYTEST_DONT_REWRITE
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from rdmapy.testing.options import option, spelling
 from rdmapy.testing.plugin import require_lab
 
 if TYPE_CHECKING:
@@ -15,33 +19,6 @@ if TYPE_CHECKING:
     from rdmapy.testing.nvme_target import TargetUnderTest
 
 pytest_plugins = ["rdmapy.testing.scripted_fixture"]
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    option = parser.getgroup("rdmapy").addoption
-    option(
-        "--nvme-target",
-        metavar="HOST[:PORT]",
-        help="A real target for the nvme_* fixtures, in place of the lab's.",
-    )
-    option("--nvme-subsystem", metavar="NQN", help="Its subsystem, if it has several.")
-    option("--nvme-namespace", type=int, metavar="NSID", help="Its namespace (the first).")
-    option("--nvme-host-nqn", metavar="NQN", help="The host NQN that it admits.")
-    option(
-        "--nvme-allow-writes",
-        action="store_true",
-        help="Let tests destroy the data on --nvme-target. Otherwise those that try are skipped.",
-    )
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    if config.option.nvme_target is not None:
-        from rdmapy.testing.nvme_target import parse_address
-        from rdmapy.testing.write_guard import protect
-
-        _, port = parse_address(config.option.nvme_target)
-        if not config.option.nvme_allow_writes:
-            config.add_cleanup(protect(port))
 
 
 @pytest.fixture
@@ -58,16 +35,18 @@ def kernel_target(rdma_address: str) -> Iterator[KernelTarget]:
 def nvme_target(request: pytest.FixtureRequest, rdma_address: str) -> TargetUnderTest:
     """Where the target is: `--nvme-target`, or else `kernel_target`.
 
-    It has `address`, `port`, `subsystem`, `host_nqn` and `connect(**options)`.
+    It is a `rdmapy.testing.TargetUnderTest`, with `address`, `port`, `subsystem`, `host_nqn` and
+    `connect(**options)`.
     """
     from rdmapy.testing.nvme_target import TargetUnderTest, find_target
 
-    option = request.config.option
-    if option.nvme_target is not None:
-        return find_target(option.nvme_target, option.nvme_subsystem, option.nvme_host_nqn)
-    require_lab("Without --nvme-target, the target")
+    config = request.config
+    host_nqn = option(config, "--nvme-host-nqn")
+    if (where := option(config, "--nvme-target")) is not None:
+        return find_target(where, option(config, "--nvme-subsystem"), host_nqn)
+    require_lab(f"Without {spelling(config, '--nvme-target')}, the target")
     kernel = request.getfixturevalue("kernel_target")
-    return TargetUnderTest(kernel.address, kernel.port, kernel.subsystem, option.nvme_host_nqn)
+    return TargetUnderTest(kernel.address, kernel.port, kernel.subsystem, host_nqn)
 
 
 @pytest.fixture
@@ -84,9 +63,12 @@ def nvme_controller(
 
 @pytest.fixture
 def nvme_namespace(pytestconfig: pytest.Config, nvme_controller: nvme.Controller) -> nvme.Namespace:
-    """A `rdmapy.nvme.Namespace` of `nvme_controller`: `--nvme-namespace`, or else the first."""
-    chosen = pytestconfig.option.nvme_namespace
-    nsids = nvme_controller.namespace_ids() if chosen is None else [chosen]
-    if not nsids:
-        pytest.fail("The subsystem shows this host no namespace.", pytrace=False)
-    return nvme_controller.namespace(nsids[0])
+    """A `rdmapy.nvme.Namespace` of `nvme_controller`: `--nvme-namespace`, or the first usable."""
+    from rdmapy.nvme.host.usable import NoUsableNamespace, first_usable
+
+    if (chosen := option(pytestconfig, "--nvme-namespace")) is not None:
+        return nvme_controller.namespace(chosen)
+    try:
+        return first_usable(nvme_controller)
+    except NoUsableNamespace as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None

@@ -9,7 +9,9 @@ from typing import Any
 import pytest
 
 from rdmapy import nvme
+from rdmapy._base.core import core_of
 from rdmapy._base.text import escape
+from rdmapy.nvme.host.referrals import service_of
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
 
 
@@ -44,11 +46,20 @@ def parse_address(text: str) -> tuple[str, int]:
 def find_target(where: str, subsystem: str | None, host_nqn: str | None) -> TargetUnderTest:
     address, port = parse_address(where)
     if subsystem is None:
-        entries = nvme.discover(address, port=port, host_nqn=host_nqn)
-        names = {e.subsystem_nqn for e in entries if e.subsystem_type == nvme.SubsystemType.NVM}
+        with nvme.connect(
+            address, port=port, subsystem=nvme.DISCOVERY_NQN, host_nqn=host_nqn, keep_alive=None
+        ) as service:
+            names = subsystems_at(core_of(service.admin).session.peer, service.discovery_log())
         if len(names) != 1:
             offered = escape(", ".join(sorted(names))) or "no subsystem"
             advice = "Name one with --nvme-subsystem, or another host with --nvme-host-nqn."
             pytest.fail(f"{where} offers this host {offered}. {advice}", pytrace=False)
         (subsystem,) = names
     return TargetUnderTest(address, port, subsystem, host_nqn)
+
+
+def subsystems_at(peer: tuple[str, int], log: list[nvme.DiscoveryEntry]) -> set[str]:
+    """Some targets list the subsystems of all their ports. If none is on this one, all count."""
+    entries = [entry for entry in log if entry.subsystem_type == nvme.SubsystemType.NVM]
+    here = [entry for entry in entries if service_of(entry, peer[0]) == peer]
+    return {entry.subsystem_nqn.strip() for entry in here or entries}

@@ -1,34 +1,51 @@
 """The pytest plugin: `--rdma-lab`, and fixtures for tests that need a device.
 
 pytest loads this wherever rdmapy is installed, so it imports the rest only when that is used.
+PYTEST_DONT_REWRITE
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING
 
 import pytest
 
 import rdmapy
 from rdmapy._base import units
+from rdmapy.testing import options
 
 if TYPE_CHECKING:
     from rdmapy.lab import Link
 
-# pytest rewrites the assertions of every module in a plugin's package. rdmapy has none worth it,
-# and in the guest, with no cached result, that would take many seconds. There is no public switch.
-for _finder in sys.meta_path:
-    getattr(_finder, "_must_rewrite", set()).discard("rdmapy")
-
-pytest_plugins = ["rdmapy.testing.nvme_fixtures"]
+pytest_plugins = ["rdmapy.testing.start_up", "rdmapy.testing.nvme_fixtures"]
 
 _ADVICE = "To run this test on Soft-RoCE in a throwaway guest, use `pytest --rdma-lab`."
 _SECONDS_TO_CONNECT = 20
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+class _PlainImports:
+    """Finds rdmapy's modules before pytest does, which would compile each anew for its assertions.
+
+    In the guest, where the result is not kept, that takes many seconds.
+    """
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("rdmapy.") else None
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        sys.meta_path.insert(0, finder := _PlainImports())
+        config.add_cleanup(finder.remove)
     option = parser.getgroup("rdmapy", "RDMA (rdmapy)").addoption
     option("--rdma-lab", action="store_true", help="Run in a throwaway guest with Soft-RoCE.")
     option(
@@ -36,7 +53,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="KERNEL",
         help="The guest's kernel: 6.12 (the default), 6.1, a .deb or a vmlinuz.",
     )
-    option("--rdma-lab-cpus", type=int, default=1, metavar="N", help="The guest's CPUs (1).")
+    option(
+        "--rdma-lab-cpus", type=units.integer, default=1, metavar="N", help="The guest's CPUs (1)."
+    )
     option(
         "--rdma-lab-memory",
         type=units.mebibytes,
@@ -57,8 +76,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="FOLDER",
         help="A further folder that the guest may write. May be repeated.",
     )
-    option("--rdma-device", metavar="NAME", help="The device for the rdma_device fixture.")
-    option("--rdma-address", metavar="IP", help="The address for rdma_address and rdma_pair.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -88,7 +105,7 @@ def rdma_device(pytestconfig: pytest.Config) -> Iterator[rdmapy.Device]:
     from rdmapy.lab.guest import inside
 
     # An open link's devices must not take the place of the lab's own.
-    name = pytestconfig.option.rdma_device or ("rxe0" if inside() else None)
+    name = options.option(pytestconfig, "--rdma-device") or ("rxe0" if inside() else None)
     try:
         device = rdmapy.open_device(name)
     except rdmapy.RdmaUnavailable as error:
@@ -102,7 +119,7 @@ def rdma_address(pytestconfig: pytest.Config) -> str:
     """A local IP address that an RDMA device serves: `--rdma-address`, or else the first."""
     from rdmapy.lab.guest import inside
 
-    if chosen := pytestconfig.option.rdma_address:
+    if chosen := options.option(pytestconfig, "--rdma-address"):
         return str(chosen)
     if inside():
         return "192.0.2.1"

@@ -1,4 +1,7 @@
-"""The `scripted_target` fixture. Every pytest run loads this, so its imports wait for use."""
+"""The `scripted_target` fixture. Every pytest run loads this, so its imports wait for use.
+
+PYTEST_DONT_REWRITE
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import pytest
 if TYPE_CHECKING:
     from rdmapy.nvme.target.target import Target
 
-_TARGET: pytest.StashKey[Target] = pytest.StashKey()
+_targets: dict[pytest.Item, Target] = {}
 
 
 @pytest.fixture
@@ -19,17 +22,17 @@ def scripted_target(request: pytest.FixtureRequest, rdma_address: str) -> Iterat
     from rdmapy.nvme.target.target import Target
 
     with Target(rdma_address, 0) as target:
-        request.node.stash[_TARGET] = target
+        _targets[request.node] = target
         try:
             yield target
         finally:
-            del request.node.stash[_TARGET]
+            del _targets[request.node]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     """Closing would raise a rule's exception too, but that makes an error of a test that passed."""
-    if _TARGET in item.stash:
+    if item in _targets:
         from rdmapy._base.core import core_of
 
-        core_of(item.stash[_TARGET]).raise_failure()
+        core_of(_targets[item]).raise_failure()

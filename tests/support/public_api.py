@@ -11,7 +11,7 @@ from pathlib import Path
 REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = [
     f"rdmapy{suffix}"
-    for suffix in ("", ".aio", ".aio.gsi", ".aio.nvme", ".gsi", ".lab", ".mad", ".nvme")
+    for suffix in ("", ".aio", ".aio.gsi", ".aio.nvme", ".gsi", ".lab", ".mad", ".nvme", ".testing")
 ]
 # Other classes, dataclasses apart, come from a method or a function and have no public constructor.
 CONSTRUCTED = {
@@ -107,6 +107,7 @@ def public_bases(kind):
 def prose(thing):
     """A docstring as Markdown."""
     text = inspect.cleandoc(getattr(thing, "__func__", thing).__doc__ or "")
+    text = text.removesuffix("\n\nPYTEST_DONT_REWRITE")
     text = re.sub(r"^(Args|Attributes|Raises|Returns):$", r"\1:\n", text, flags=re.MULTILINE)
     return re.sub(r"^    ([\w.]+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.MULTILINE)
 

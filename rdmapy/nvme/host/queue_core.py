@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import Disconnected, QueueFull, RdmaError, TimedOut
 from rdmapy.nvme.host.errors import BrokenProtocol, CommandError, queue_name
+from rdmapy.nvme.host.guards import guards
 from rdmapy.nvme.transport.capsule import IN_PLACE, INBOUND, Capsule
 from rdmapy.nvme.transport.command_queue import CommandQueue
 from rdmapy.nvme.wire.command import Command
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     from rdmapy.cm.session import Session
 
 Sent: TypeAlias = "objects.Sent[QueueCore]"
-
-# Each sees the queue and the bytes of a command before it is sent, and may raise. With one of
-# these the pytest plugin keeps tests from writing to a real target.
-guards: list[Callable[[QueueCore, bytes], None]] = []
 
 
 class QueueCore(CommandQueue):

@@ -22,6 +22,9 @@ def test_zeroes_on_a_queue_that_was_asked_for_as_admin(nvme_target):
         queue.connect(nvme_target.subsystem, queue_id=1, controller_id=ctrl.info.controller_id)
         queue.execute(nvme.Command(opcode=0x08, nsid=1, cdw10=99))
 
+def test_resets_the_subsystem(nvme_controller):
+    nvme_controller.admin.execute(nvme.Command(opcode=0x7F, cdw11=0x20), check=False)
+
 def test_formats(nvme_controller):
     nvme_controller.admin.execute(nvme.Command(opcode=0x80, nsid=1))
 """
@@ -67,11 +70,11 @@ def test_a_named_target_is_written_to_only_with_the_further_flag(target, tmp_pat
             return reports, ctrl.namespace(1).read(0, blocks=16)
 
     reports, data = run()
-    assert reports.outcomes() == ["passed", *["skipped"] * 4]
+    assert reports.outcomes() == ["passed", *["skipped"] * 5]
     assert data == bytes(8192)
 
     reports, data = run("--nvme-allow-writes")
-    assert reports.outcomes() == [*["passed"] * 4, "failed"]  # it has no Format
+    assert reports.outcomes() == [*["passed"] * 5, "failed"]  # it has no Format
     assert data[:512] == b"w" * 512
     admin_history = dict(reports[-1].sections)["Captured NVMe queue 0 teardown"]
     assert "Format NVM: status 0x001 (invalid opcode)" in admin_history
