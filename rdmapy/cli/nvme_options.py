@@ -44,7 +44,10 @@ def without_effect(*flags: str, is_flag: bool = False) -> Callable[[_F], _F]:
         if value and not ctx.resilient_parsing:
             click.echo(f"rdmapy: warning: {flags[-1]} has no effect here", err=True)
 
-    return click.option(*flags, is_flag=is_flag, hidden=True, expose_value=False, callback=warn)
+    # To click, an explicit `is_flag=False` means that the value is optional.
+    return click.option(
+        *flags, is_flag=is_flag or None, hidden=True, expose_value=False, callback=warn
+    )
 
 
 def nsid_option(help: str) -> Callable[[_F], _F]:
