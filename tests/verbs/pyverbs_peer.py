@@ -21,7 +21,8 @@ wanted = qp.QPInitAttr(qp_type=enums.IBV_QPT_RC, scq=done, rcq=done, cap=qp.QPCa
 pair = qp.QP(domain, wanted)
 
 attributes = qp.QPAttr(port_num=port, path_mtu=mtu.bit_length() - 8)
-route = addr.GlobalRoute(dgid=addr.GID(ipaddress.IPv6Address(gid).exploded), sgid_index=gid_index)
+peer_gid = addr.GID(ipaddress.IPv6Address(gid).packed.hex(":", 2))
+route = addr.GlobalRoute(dgid=peer_gid, sgid_index=gid_index)
 attributes.ah_attr = addr.AHAttr(port_num=port, is_global=1, gr=route, dlid=lid)
 attributes.dest_qp_num, attributes.rq_psn, attributes.sq_psn = number, psn, 0
 attributes.timeout, attributes.retry_cnt, attributes.rnr_retry = 18, 7, 7
