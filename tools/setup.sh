@@ -17,6 +17,8 @@ lab  busybox-static    busybox              busybox
 lab  kmod              kmod                 depmod
 lab  iproute2          iproute              rdma
 lab  iproute2          iproute-tc           tc
+lab  make              make                 make
+lab  xz-utils          xz                   xz
 lab  zstd              zstd                 zstd
 test ibverbs-utils     libibverbs-utils     ibv_devinfo
 test rdmacm-utils      librdmacm-utils      rping

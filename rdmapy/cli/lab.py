@@ -10,6 +10,7 @@ import click
 
 from rdmapy.cli.output import fail, reporting_errors
 from rdmapy.cli.quantities import MEBIBYTES, SECONDS, SHARE, SIZE
+from rdmapy.lab.provider import PROVIDERS
 
 # As timeout(1) and the shell have them, to stay clear of the program's own.
 TIMED_OUT, GUEST_DIED, NOT_FOUND, INTERRUPTED = 124, 125, 127, 130
@@ -26,7 +27,14 @@ def command() -> None:
 
 
 @command.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--kernel", metavar="KERNEL", help="6.12 (the default), 6.1, a .deb or a vmlinuz.")
+@click.option(
+    "--kernel", metavar="KERNEL", help="6.12 (the default), 6.1, latest, a .deb or a vmlinuz."
+)
+@click.option(
+    "--provider",
+    type=click.Choice(PROVIDERS),
+    help="Soft-RoCE (rxe, the default) or Soft-iWARP (siw).",
+)
 @click.option("--cpus", type=int, default=1, show_default=True, help="The guest's CPUs.")
 @click.option(
     "--memory",
@@ -57,7 +65,7 @@ def run(
     mtu: int | None,
     **options: Any,
 ) -> None:
-    """Run PROGRAM as root in a guest that has rxe0 on 192.0.2.1 and 2001:db8::1.
+    """Run PROGRAM as root in a guest that has rxe0 or siw0 on 192.0.2.1 and 2001:db8::1.
 
     The guest has this machine's files, working folder and environment, and no network card.
     What it writes outside --share is discarded. The link's settings imply --link. The exit
@@ -81,14 +89,15 @@ def run_and_exit(program: Sequence[str], *, as_json: bool = False, **options: An
     """Run `program` in the lab and exit as it did."""
     from rdmapy import lab
     from rdmapy._base.text import escape
-    from rdmapy.lab.launch import ProgramNotFound
 
     with reporting_errors(as_json=as_json):
         try:
             status = lab.run(program, **options).returncode
         except KeyboardInterrupt as interrupt:
             status = getattr(interrupt, "status", INTERRUPTED)
-        except ProgramNotFound as error:
+        except FileNotFoundError as error:
+            if error.filename != program[0]:
+                raise
             click.echo(f"rdmapy: no such program: {escape(error.filename)}", err=True)
             status = NOT_FOUND
         except lab.LabError as error:

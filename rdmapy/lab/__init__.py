@@ -1,6 +1,6 @@
-"""Real RDMA on a machine that has none: a throwaway QEMU guest with Soft-RoCE.
+"""Real RDMA on a machine that has none: a throwaway QEMU guest with Soft-RoCE or Soft-iWARP.
 
-`run` starts a guest. `Link` and `KernelTarget` are for the code that runs inside it.
+`run` starts a guest. `Link`, `Switch` and `KernelTarget` are for the code that runs inside it.
 """
 
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rdmapy.lab.guest import inside
     from rdmapy.lab.launch import run
     from rdmapy.lab.link import Link, LinkEnd
+    from rdmapy.lab.switch import Switch, SwitchPort
     from rdmapy.lab.target import KernelNamespace, KernelTarget
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "LabTimeout",
     "Link",
     "LinkEnd",
+    "Switch",
+    "SwitchPort",
     "inside",
     "run",
 ]

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Set
 from typing import BinaryIO
 
 from rdmapy.lab.errors import LabError
+from rdmapy.lab.guest import provider
+from rdmapy.lab.provider import SOFT_IWARP
 
 _ETH_P_ALL, _ETH_P_IP = 0x0003, 0x0800
 _SO_TIMESTAMP, _SO_RCVBUFFORCE = 29, 33
@@ -60,9 +62,14 @@ def _drain(tap: socket.socket, interfaces: Set[str], file: BinaryIO) -> None:
             # Each packet as it leaves, after any delay: Linux 6.12 misdates those that arrive.
             if interface not in interfaces or direction != socket.PACKET_OUTGOING:
                 continue
-            is_udp = protocol == _ETH_P_IP and frame[23] == socket.IPPROTO_UDP
-            if is_udp and frame[36:38] == _ROCE_PORT:
+            if protocol == _ETH_P_IP and _carries_rdma(frame):
                 seconds, microseconds = struct.unpack("qq", stamps[0][2])
                 file.write(struct.pack("<IIII", seconds, microseconds, len(frame), len(frame)))
                 file.write(frame)
     file.flush()
+
+
+def _carries_rdma(frame: bytes) -> bool:
+    if provider() == SOFT_IWARP:
+        return frame[23] == socket.IPPROTO_TCP
+    return frame[23] == socket.IPPROTO_UDP and frame[36:38] == _ROCE_PORT

@@ -6,18 +6,34 @@ import functools
 import os
 
 from rdmapy.lab.errors import LabError
+from rdmapy.lab.provider import SOFT_IWARP, SOFT_ROCE
 
 KERNEL_FLAG = "rdmapy.lab=1"
+PROVIDER_FLAG = "rdmapy.provider="
+
+
+def inside() -> bool:
+    """Whether this process runs in the lab's guest."""
+    return KERNEL_FLAG in _kernel_arguments()
+
+
+def provider() -> str:
+    """The driver of the guest's devices, whose names begin with this."""
+    return SOFT_IWARP if PROVIDER_FLAG + SOFT_IWARP in _kernel_arguments() else SOFT_ROCE
+
+
+def own_device() -> str:
+    """The device that the guest starts with."""
+    return f"{provider()}0"
 
 
 @functools.cache
-def inside() -> bool:
-    """Whether this process runs in the lab's guest."""
+def _kernel_arguments() -> list[str]:
     try:
         with open("/proc/cmdline") as arguments:
-            return KERNEL_FLAG in arguments.read().split()
+            return arguments.read().split()
     except OSError:
-        return False
+        return []
 
 
 def require_guest(what: str) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import IO
 
 from rdmapy.errors import RdmaUnavailable
 
@@ -57,6 +59,13 @@ def kvm_works() -> bool:
     return not {"vmx", "svm"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
+def time_stamp_khz() -> int | None:
+    """The rate of this machine's time-stamp counter, which an emulated guest reads as its own."""
+    # On x86, Linux reports twice that rate in MHz as the BogoMIPS.
+    found = re.search(r"^bogomips\s*: (\d+\.\d+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return round(float(found[1]) * 500) if found else None
+
+
 def cache_folder() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(base, "rdmapy", "lab").absolute()
@@ -70,12 +79,16 @@ def cache_folder() -> Path:
     return folder
 
 
-def output_of(program: str, *arguments: str | Path, cwd: Path | None = None) -> str:
+def output_of(
+    program: str, *arguments: str | Path, cwd: Path | None = None, stdin: IO[bytes] | None = None
+) -> str:
     """Run one step of the lab's preparation."""
+    if (path := find_program(program)) is None:
+        raise RdmaUnavailable(f"The lab could not be prepared: {program} is not installed.")
     done = subprocess.run(
-        [find_program(program) or program, *arguments],
+        [path, *arguments],
         cwd=cwd,
-        stdin=subprocess.DEVNULL,
+        stdin=stdin or subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",

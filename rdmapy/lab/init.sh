@@ -55,7 +55,7 @@ address add 192.0.2.1/24 dev lab0
 address add 2001:db8::1/64 dev lab0 nodad
 link set lab0 up
 END
-    "$rdma" link add rxe0 type rxe netdev lab0
+    "$rdma" link add "${provider}0" type "$provider" netdev lab0
     # As udev would have it on a real host.
     chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm
     ulimit -l unlimited

@@ -58,6 +58,7 @@ def build_initramfs(kernel: Kernel, job: Job, end_mark: bytes) -> bytes:
 def _job_script(kernel: Kernel, job: Job, end_mark: bytes) -> str:
     values = {
         "modules": kernel.modules,
+        "provider": kernel.provider,
         "ip": find_program("ip"),
         "rdma": find_program("rdma"),
         "end_mark": "".join(f"\\{byte:03o}" for byte in end_mark),

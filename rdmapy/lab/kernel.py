@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import functools
 import hashlib
 import lzma
 import os
@@ -10,32 +12,38 @@ import re
 import shutil
 import struct
 import subprocess
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from rdmapy.errors import RdmaUnavailable
-from rdmapy.lab import apt
+from rdmapy.lab import apt, siw
 from rdmapy.lab.host import cache_folder, find_program, output_of
+from rdmapy.lab.provider import SOFT_IWARP, SOFT_ROCE, checked_provider
 
 DEFAULT_SERIES = "6.12"
 
-_CACHE_FORMAT = 1
-_BOOT_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "dummy")
-_RDMA_MODULES = ("rdma_rxe", "rdma_ucm", "ib_umad")
-_OPTIONAL_BOOT_MODULES = ("crc32_generic",)  # Soft-RoCE needed it until Linux 6.15
-_LATER_MODULES = ("veth", "sch_netem", "loop", "nvmet_rdma", "nvme_rdma")
+_CACHE_FORMAT = 2
+_BOOT_MODULES = (
+    *("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "dummy"),
+    *("rdma_ucm", "ib_umad"),
+)
+# Until Linux 6.15, the providers had their checksums from these.
+_CHECKSUM_MODULES = {SOFT_ROCE: ("crc32_generic",), SOFT_IWARP: ("crc32c_generic", "libcrc32c")}
+_LATER_MODULES = ("veth", "bridge", "sch_netem", "loop", "nvmet_rdma", "nvme_rdma")
 _ABSENT_HARDWARE = (
     *("sound", "drivers/gpu", "drivers/media", "drivers/staging", "drivers/iio", "drivers/usb"),
-    *("drivers/scsi", "drivers/net/wireless", "drivers/net/ethernet", "drivers/infiniband/hw"),
+    *("drivers/net/wireless", "drivers/net/ethernet", "drivers/infiniband/hw"),
 )
+_BUILT_SIW = "siw.ko"
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A prepared kernel in the cache."""
+    """A prepared kernel in the cache, and the provider that it is to run."""
 
     folder: Path
+    provider: str
 
     @property
     def image(self) -> Path:
@@ -49,15 +57,18 @@ class Kernel:
     @property
     def boot_modules(self) -> list[Path]:
         """What the guest loads before it can see the host's files, in order."""
-        names = (self.folder / "boot-modules").read_text().splitlines()
+        names = (self.folder / f"boot-{self.provider}").read_text().splitlines()
         return [self.folder / name for name in names]
 
 
-def get_kernel(choice: str | os.PathLike[str] | None, progress: Callable[[str], None]) -> Kernel:
-    """The kernel for a series such as "6.12", a .deb or a vmlinuz, prepared if need be."""
+def get_kernel(
+    choice: str | os.PathLike[str] | None, progress: apt.Progress, provider: str | None = None
+) -> Kernel:
+    """The kernel for a series ("6.12"), "latest", a .deb or a vmlinuz, prepared if need be."""
+    provider = checked_provider(provider)
     choice = os.fspath(choice or os.environ.get("RDMAPY_LAB_KERNEL") or DEFAULT_SERIES)
     source: str | Path
-    if re.fullmatch(r"\d+\.\d+", choice):
+    if choice == apt.LATEST or re.fullmatch(r"\d{1,3}\.\d{1,3}", choice):
         source = name = choice
     elif os.path.isfile(choice):
         source = Path(choice).resolve()
@@ -65,45 +76,70 @@ def get_kernel(choice: str | os.PathLike[str] | None, progress: Callable[[str], 
         name = hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
     else:
         raise ValueError(
-            f"kernel must be a series such as 6.12 or 6.1, a .deb or a vmlinuz file, not {choice!r}"
+            "kernel must be a series such as 6.12 or 6.1, latest, a .deb or a vmlinuz file, "
+            f"not {choice!r}"
         )
 
-    folder = cache_folder() / f"linux-{name}-v{_CACHE_FORMAT}"
-    if not folder.exists():
-        progress(f"preparing the kernel {choice}, once, in {folder}")
-        with open(f"{folder}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not folder.exists():
-                _prepare(source, folder, progress)
-    return Kernel(folder)
+    kernel = Kernel(cache_folder() / f"linux-{name}-v{_CACHE_FORMAT}", provider)
+    with _making(kernel.folder) as scratch:
+        if scratch:
+            progress(f"preparing the kernel {choice}, once, in {kernel.folder}")
+            _prepare(source, scratch, progress)
+    if (built := kernel.folder / _BUILT_SIW) in kernel.boot_modules:
+        with _making(built) as scratch:
+            if scratch:
+                release, backports = kernel.modules.name, source == apt.LATEST
+                progress(f"preparing Soft-iWARP for Linux {release}, once")
+                siw.build_module(release, scratch / "result", progress, backports=backports)
+    return kernel
 
 
-def _prepare(source: str | Path, folder: Path, progress: Callable[[str], None]) -> None:
-    scratch = Path(f"{folder}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    result = scratch / "result"
-    (result / "lib" / "modules").mkdir(parents=True)
-    try:
-        if isinstance(source, str):
-            source = apt.download_kernel(source, scratch, progress)
-        progress(f"unpacking {source.name}")
-        if source.suffix == ".deb":
-            output_of("dpkg-deb", "--extract", source, scratch / "package")
-            images = sorted(scratch.glob("package/boot/vmlinuz*"))
-            if not images:
-                raise ValueError(f"{source} holds no kernel image")
-            source = images[0]
+@contextlib.contextmanager
+def _making(path: Path) -> Iterator[Path | None]:
+    """Give a scratch folder whose "result" then becomes `path`, or None if that exists.
 
-        image = source.read_bytes()
-        release = _release_of(image, source)
-        modules = result / "lib" / "modules" / release
-        _copy_modules(_find_modules(source, release), modules)
-        (result / "kernel").write_bytes(_unpacked_image(image) or image)
-        progress("indexing its modules")
-        _prepare_modules(result, release)
-        result.rename(folder)
-    finally:
+    One process makes it while the others wait, and none ever sees it half made.
+    """
+    with contextlib.ExitStack() as stack:
+        if not path.exists():
+            fcntl.flock(stack.enter_context(open(f"{path}.lock", "w")), fcntl.LOCK_EX)
+        if path.exists():
+            yield None
+            return
+        scratch = Path(f"{path}.partial")
         shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield scratch
+        (scratch / "result").rename(path)
+
+
+def _prepare(source: str | Path, scratch: Path, progress: apt.Progress) -> None:
+    archive = apt.Archive(scratch, progress, backports=source == apt.LATEST)
+    if isinstance(source, str):
+        source = _unpack(apt.download_kernel(source, archive), scratch / "packages", progress)
+    elif source.suffix == ".deb":
+        source = _unpack(apt.kernel_parts(source, archive), scratch / "packages", progress)
+
+    image = source.read_bytes()
+    release = _release_of(image, source)
+    result = scratch / "result"
+    _copy_modules(_find_modules(source, release), result / "lib" / "modules" / release)
+    (result / "kernel").write_bytes(_unpacked_image(image) or image)
+    progress(f"indexing the modules of Linux {release}")
+    _prepare_modules(result, release)
+
+
+def _unpack(packages: list[Path], root: Path, progress: apt.Progress) -> Path:
+    """Return the kernel image."""
+    for package in packages:
+        progress(f"unpacking {package.name}")
+        output_of("dpkg-deb", "--extract", package, root)
+    for pattern in ("boot/vmlinuz*", "usr/lib/modules/*/vmlinuz*"):
+        for image in sorted(root.glob(pattern)):
+            if image.is_file():
+                return image
+    raise ValueError(f"{packages[0].name} holds no kernel image, nor does a package that it needs")
 
 
 def _release_of(image: bytes, source: Path) -> str:
@@ -116,6 +152,8 @@ def _release_of(image: bytes, source: Path) -> str:
 
 
 def _find_modules(image: Path, release: str) -> Path:
+    if image.parent.name == release and (image.parent / "kernel").is_dir():
+        return image.parent
     for root in (image.parent.parent, image.parent, Path("/")):
         for prefix in ("lib", "usr/lib"):
             if (modules := root / prefix / "modules" / release).is_dir():
@@ -125,7 +163,7 @@ def _find_modules(image: Path, release: str) -> Path:
 
 def _copy_modules(source: Path, target: Path) -> None:
     unwanted = {source / "kernel" / name for name in _ABSENT_HARDWARE}
-    unwanted |= {source / "build", source / "source"}
+    unwanted |= {source / "build", source / "source", *source.glob("vmlinuz*")}
     shutil.copytree(
         source,
         target,
@@ -171,16 +209,26 @@ def _prepare_modules(root: Path, release: str) -> None:
 
     output_of("depmod", "--basedir", root, release)
     try:
-        boot = files_if_present(_OPTIONAL_BOOT_MODULES) + files_of(*_BOOT_MODULES, *_RDMA_MODULES)
+        common = files_of(*_BOOT_MODULES)
+        drivers = {SOFT_ROCE: files_of("rdma_rxe")}
     except RdmaUnavailable as error:
         raise RdmaUnavailable(
             f"Linux {release} lacks a module that the lab needs.\n{error}"
         ) from None
+    with contextlib.suppress(RdmaUnavailable):
+        drivers[SOFT_IWARP] = files_of("siw")
 
-    plain = {path: _make_plain(path) for path in {*boot, *files_if_present(_LATER_MODULES)}}
+    make_plain = functools.cache(_make_plain)
+    later = files_if_present(_LATER_MODULES)
+    for provider, checksums in _CHECKSUM_MODULES.items():
+        boot = dict.fromkeys(files_if_present(checksums) + common + drivers.get(provider, []))
+        names = [str(make_plain(path).relative_to(root)) for path in boot]
+        if provider not in drivers:
+            names.append(_BUILT_SIW)
+        (root / f"boot-{provider}").write_text("\n".join(names))
+    for path in later:
+        make_plain(path)
     output_of("depmod", "--basedir", root, release)
-    names = [str(plain[path].relative_to(root)) for path in dict.fromkeys(boot)]
-    (root / "boot-modules").write_text("\n".join(names))
 
 
 def _make_plain(module: Path) -> Path:

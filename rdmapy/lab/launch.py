@@ -5,8 +5,9 @@ from __future__ import annotations
 import compileall
 import contextlib
 import errno
+import json
 import logging
-import math
+import numbers
 import os
 import shutil
 import subprocess
@@ -15,20 +16,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from rdmapy.lab.errors import LabError
+from rdmapy._base.checks import byte_view, instance, integer
+from rdmapy.lab.errors import LabError, LabTimeout
 from rdmapy.lab.guest import inside
 from rdmapy.lab.host import check_host, with_sbin
 from rdmapy.lab.initramfs import GUEST_FOLDER, Job, Share, build_initramfs
 from rdmapy.lab.kernel import get_kernel
-from rdmapy.lab.link import Link
+from rdmapy.lab.link import Link, settings_of
 from rdmapy.lab.qemu import Machine, start_guest
-from rdmapy.lab.relay import NeverStarted, Output, Relay, Sink
+from rdmapy.lab.relay import Output, Relay, Sink
 
 StrPath = str | os.PathLike[str]
 
 _log = logging.getLogger("rdmapy.lab")
 
-_LEAST_MEMORY = 256
+_LEAST_MEMORY, _MOST_MEMORY = 256, 1 << 20
 _MOST_SHARES = 24  # each takes a PCI slot
 _GUESTS_OWN_FOLDERS = ("/dev", "/proc", "/sys")
 
@@ -37,6 +39,7 @@ def run(
     command: Sequence[StrPath],
     *,
     kernel: StrPath | None = None,
+    provider: str | None = None,
     cpus: int = 1,
     memory: int = 2048,
     timeout: float | None = None,
@@ -57,14 +60,16 @@ def run(
 
     Args:
         command: the program and its arguments.
-        kernel: a series ("6.12", "6.1"), a .deb or a vmlinuz file. The default is
+        kernel: a series ("6.12", "6.1"), "latest", a .deb or a vmlinuz file. The default is
             `$RDMAPY_LAB_KERNEL`, or else 6.12.
+        provider: "rxe" for Soft-RoCE, or "siw" for Soft-iWARP and `siw0` in place of `rxe0`. The
+            default is `$RDMAPY_LAB_PROVIDER`, or else rxe.
         cpus: how many the guest has.
         memory: in MiB.
         timeout: seconds from the start of the boot.
         share: folders that the guest may write.
         link: a `Link` to have open while the program runs.
-        pcap: a file for the RoCE packets that cross `link`.
+        pcap: a file for the RDMA packets that cross `link`.
         count_instructions: make the guest's clock advance 1 ns for each instruction.
         cwd: the working folder; by default the current one.
         env: the environment; by default the current one.
@@ -81,7 +86,7 @@ def run(
         raise TypeError("share must be a list of folders, not a single one")
     job = make_job(command, [checked_share(folder) for folder in share], cwd, env)
     if link is not None:
-        job = _with_link(job, link, pcap)
+        job = _with_link(job, instance("link", link, Link), pcap)
     elif pcap is not None:
         raise ValueError("pcap needs a link: traffic within one device never reaches a wire")
 
@@ -90,27 +95,18 @@ def run(
         job,
         machine,
         kernel=kernel,
+        provider=provider,
         timeout=timeout,
         input=input,
         sinks=(stdout.extend, stderr.extend) if capture_output else None,
     )
     if interrupted:
-        raise Interrupted(status)
+        interrupt = KeyboardInterrupt()
+        vars(interrupt)["status"] = status  # for the command, which exits as the program did
+        raise interrupt
     if capture_output:
         return subprocess.CompletedProcess(command, status, bytes(stdout), bytes(stderr))
     return subprocess.CompletedProcess(command, status)
-
-
-class ProgramNotFound(FileNotFoundError):
-    """The command names no executable file."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C reached the program, which then ended with `status`."""
-
-    def __init__(self, status: int) -> None:
-        super().__init__()
-        self.status = status
 
 
 def python_command(statement: str, arguments: Sequence[str]) -> list[str]:
@@ -143,7 +139,7 @@ def make_job(
     # Found here, so that a mistake costs no boot and busybox cannot put its own in its place.
     found = shutil.which(folder / program if "/" in program else program, path=variables["PATH"])
     if found is None:
-        raise ProgramNotFound(errno.ENOENT, "No such program", program)
+        raise FileNotFoundError(errno.ENOENT, "No such program", program)
 
     # A parent is mounted first, or it would hide its child.
     shares = sorted(set(shares), key=lambda share: share.guest)
@@ -157,17 +153,21 @@ def run_job(
     machine: Machine,
     *,
     kernel: StrPath | None,
+    provider: str | None,
     timeout: float | None = None,
     input: bytes | None = None,
     sinks: tuple[Sink, Sink] | None = None,
 ) -> tuple[int, bool]:
     """Boot, and return the program's status and whether Ctrl-C was pressed."""
-    if timeout is not None and not 0 < timeout < math.inf:
+    if timeout is not None and not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be seconds or None, not {timeout!r}")
+    if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout}")
+    stdin = _own_input() if input is None else bytes(byte_view("input", input))
     if inside():
         raise LabError("This is the lab already: run the program directly.")
     check_host()
-    prepared = get_kernel(kernel, _show_progress)
+    prepared = get_kernel(kernel, _show_progress, provider)
     # Compiling takes twenty times longer in the guest, which would then discard the result.
     if os.access(package := Path(__file__).parents[1], os.W_OK):
         compileall.compile_dir(package, quiet=2)
@@ -175,12 +175,6 @@ def run_job(
     end_mark = b"\xfe" + os.urandom(12).hex().encode()
     initramfs = build_initramfs(prepared, job, end_mark)
     stdout, stderr = sinks or (_writer(sys.stdout), _writer(sys.stderr))
-    stdin = _own_input() if input is None else bytes(input)
-
-    def boot() -> tuple[int, bool]:
-        with start_guest(machine, prepared, initramfs, job.shares) as streams:
-            relay = Relay(streams, stdin, Output(stdout, end_mark), Output(stderr, end_mark))
-            return relay.run(timeout), relay.interrupted
 
     booting = (
         f"booting Linux {prepared.modules.name} ({'KVM' if machine.accelerated else 'emulated'})"
@@ -188,21 +182,23 @@ def run_job(
     _log.info("%s", booting)
     if sinks is None and sys.stderr.isatty():
         _show_progress(booting)
-    try:
-        return boot()
-    except NeverStarted as error:
-        # With several emulated CPUs, the kernel now and then trips over patching its own code.
-        if machine.cpus == 1:
-            raise
-        _log.info("booting again: %s", error)
-        return boot()
+    # With several emulated CPUs, the kernel now and then trips over patching its own code.
+    may_boot_again = machine.cpus > 1
+    while True:
+        with start_guest(machine, prepared, initramfs, job.shares) as streams:
+            relay = Relay(streams, stdin, Output(stdout, end_mark), Output(stderr, end_mark))
+            try:
+                return relay.run(timeout), relay.interrupted
+            except LabError as error:
+                if relay.started or isinstance(error, LabTimeout) or not may_boot_again:
+                    raise
+                _log.info("booting again: %s", error)
+        may_boot_again = False
 
 
 def checked_machine(cpus: int, memory: int, count_instructions: bool) -> Machine:
-    if not 1 <= cpus <= 255:
-        raise ValueError(f"cpus must be from 1 to 255, not {cpus}")
-    if memory < _LEAST_MEMORY:
-        raise ValueError(f"memory is in MiB and must be at least {_LEAST_MEMORY}, not {memory}")
+    cpus = integer("cpus", cpus, 1, 255)
+    memory = integer("memory", memory, _LEAST_MEMORY, _MOST_MEMORY, limit="it is in MiB")
     if count_instructions and cpus != 1:
         raise ValueError(f"instructions can be counted on one CPU only, not on {cpus}")
     return Machine(cpus, memory, count_instructions)
@@ -232,7 +228,7 @@ def _with_link(job: Job, link: Link, pcap: StrPath | None) -> Job:
         # Mounted out of the way, so that the program's own writes there are still discarded.
         shares.append(Share(file.parent, Path(GUEST_FOLDER, "capture")))
         capture = f"{GUEST_FOLDER}/capture/{file.name}"
-    call = f"main({[(end.delay, end.loss, end.mtu) for end in (link.a, link.b)]}, {capture!r})"
+    call = f"main({json.dumps([settings_of(end) for end in (link.a, link.b)])!r}, {capture!r})"
     command = python_command(f"from rdmapy.lab.with_link import main; {call}", job.command)
     return Job(command, job.cwd, job.env, shares)
 

@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from rdmapy.lab.guest import KERNEL_FLAG
-from rdmapy.lab.host import QEMU, find_program, kvm_works
+from rdmapy.lab.guest import KERNEL_FLAG, PROVIDER_FLAG
+from rdmapy.lab.host import QEMU, find_program, kvm_works, time_stamp_khz
 from rdmapy.lab.initramfs import INIT, Share
 from rdmapy.lab.kernel import Kernel
 
@@ -76,7 +76,7 @@ def start_guest(
                 [
                     str(find_program(QEMU)),
                     *_machine_options(machine),
-                    *("-kernel", str(kernel.image), "-append", _KERNEL_ARGUMENTS),
+                    *("-kernel", str(kernel.image), "-append", _kernel_arguments(machine, kernel)),
                     *("-initrd", f"/proc/self/fd/{archive.fileno()}"),
                     *_stream_options(theirs),
                     *_folder_options(shares),
@@ -102,6 +102,16 @@ def _die_with_parent() -> Callable[[], None]:
             os._exit(1)
 
     return in_child
+
+
+def _kernel_arguments(machine: Machine, kernel: Kernel) -> str:
+    arguments = f"{_KERNEL_ARGUMENTS} {PROVIDER_FLAG}{kernel.provider}"
+    # Left to itself the guest measures its counter's rate, and if the host pauses it meanwhile, its
+    # clock runs at the wrong speed for good. KVM tells it the rate, and counting has no pauses.
+    if not machine.accelerated and not machine.count_instructions:
+        khz = time_stamp_khz()
+        arguments += f" tsc_early_khz={khz}" if khz else " tsc=unstable"
+    return arguments
 
 
 def _machine_options(machine: Machine) -> list[str]:

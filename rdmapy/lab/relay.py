@@ -23,10 +23,6 @@ _SECONDS_AFTER_CTRL_C = 15
 _SECONDS_TO_DRAIN = 10
 
 
-class NeverStarted(LabError):
-    """The guest died before the program started, so a second attempt does no harm."""
-
-
 class Output:
     """Passes one stream on as it comes, up to the mark that the guest ends it with."""
 
@@ -68,6 +64,10 @@ class Relay:
         self._started = False
         self._status: int | None = None
         streams.stdin.setblocking(False)
+
+    @property
+    def started(self) -> bool:
+        return self._started
 
     @property
     def interrupted(self) -> bool:
@@ -191,4 +191,4 @@ class Relay:
     def _death(self) -> LabError:
         if self._started:
             return LabError("The guest died while the program ran.", console=self._console_text())
-        return NeverStarted("The guest failed to start.", console=self._console_text())
+        return LabError("The guest failed to start.", console=self._console_text())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -13,10 +14,10 @@ from rdmapy.lab.errors import LabError
 from rdmapy.lab.link import Link
 
 
-def main(settings: list[tuple[float, float, int]], pcap: str) -> NoReturn:
+def main(settings: str, pcap: str) -> NoReturn:
     link = Link()
-    for end, (delay, loss, mtu) in zip((link.a, link.b), settings, strict=True):
-        end.set(delay=delay, loss=loss, mtu=mtu)
+    for end, values in zip((link.a, link.b), json.loads(settings), strict=True):
+        end.set(**values)
     try:
         link.__enter__()  # never closed: the guest ends with the program
         with link.capture(pcap) if pcap else contextlib.nullcontext():

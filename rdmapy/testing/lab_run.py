@@ -48,6 +48,7 @@ def run_pytest_in_lab(config: pytest.Config) -> int:
             make_job(command, shares, config.invocation_params.dir, _environment()),
             machine,
             kernel=option.rdma_lab_kernel,
+            provider=option.rdma_lab_provider,
             timeout=option.rdma_lab_timeout,
             input=None if reads_input else b"",
         )

@@ -51,7 +51,12 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     option(
         "--rdma-lab-kernel",
         metavar="KERNEL",
-        help="The guest's kernel: 6.12 (the default), 6.1, a .deb or a vmlinuz.",
+        help="The guest's kernel: 6.12 (the default), 6.1, latest, a .deb or a vmlinuz.",
+    )
+    option(
+        "--rdma-lab-provider",
+        metavar="PROVIDER",
+        help="The guest's devices: rxe (Soft-RoCE, the default) or siw (Soft-iWARP).",
     )
     option(
         "--rdma-lab-cpus", type=units.integer, default=1, metavar="N", help="The guest's CPUs (1)."
@@ -102,10 +107,10 @@ def require_lab(what: str) -> None:
 @pytest.fixture
 def rdma_device(pytestconfig: pytest.Config) -> Iterator[rdmapy.Device]:
     """An open `rdmapy.Device`: `--rdma-device`, or else the first with an active port."""
-    from rdmapy.lab.guest import inside
+    from rdmapy.lab.guest import inside, own_device
 
     # An open link's devices must not take the place of the lab's own.
-    name = options.option(pytestconfig, "--rdma-device") or ("rxe0" if inside() else None)
+    name = options.option(pytestconfig, "--rdma-device") or (own_device() if inside() else None)
     try:
         device = rdmapy.open_device(name)
     except rdmapy.RdmaUnavailable as error:

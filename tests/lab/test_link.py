@@ -37,7 +37,7 @@ def test_capture_has_both_directions_with_true_times(rdma_link, tmp_path):
         rping(rdma_link, 2)
     packets = captured(tmp_path / "link.pcap")
     assert {ip.src[-1] for _, ip in packets} == {1, 2}
-    assert {ip.udp.dport for _, ip in packets} == {4791}
+    assert all({ip.data.sport, ip.data.dport} & {4791, PORT} for _, ip in packets)  # RoCE, iWARP
     assert all(began <= stamp <= time.time() for stamp, _ in packets)
 
 
@@ -88,6 +88,13 @@ def test_a_link_that_was_broken_is_replaced():
     with lab.Link() as link, rping_server(link):
         assert link.a.device != broken.a.device
         rping(link, 1)
+
+
+@pytest.mark.lab_only
+def test_the_kernel_keeps_the_modules_for_faulty_disks_and_odd_networks():
+    disks = ["scsi_debug", "sd_mod", "null_blk", "loop", "dm_delay", "dm_flakey"]
+    networks = ["macvlan", "bonding", "bridge", "sch_tbf", "sch_netem"]
+    run(["modprobe", "--dry-run", "--all", *disks, *networks], check=True)
 
 
 def test_link_opens_only_in_the_guest():

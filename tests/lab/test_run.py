@@ -1,8 +1,10 @@
 """Each boot costs seconds, so one boot answers as many questions as it can."""
 
+import math
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import dpkt
@@ -10,7 +12,7 @@ import pytest
 
 from rdmapy import lab
 from rdmapy.errors import RdmaUnavailable
-from rdmapy.lab.apt import newest_package
+from rdmapy.lab.host import kvm_works, time_stamp_khz
 from rdmapy.lab.relay import Output
 from tests.support.processes import RDMAPY, background, run, run_cli, wait_until
 
@@ -41,22 +43,26 @@ def one_run(tmp_path_factory):
         echo complaint >/dev/stderr
         echo discarded >private
         printf '%s\\0' "$PWD" "$1" "$VALUE" "$(id -u)" "$(nproc)" "$(ls /sys/class/net)" \\
-            "$(cat /sys/class/infiniband/rxe0/ports/1/gids/[12])" >"$(echo shared*)/facts"
+            "$(cat /sys/class/infiniband/rxe0/ports/1/gids/[12])" \\
+            "$(date +%s)" "$(dmesg)" >"$(echo shared*)/facts"
         sleep 1000 &
         exit 42
     """
+    began = time.time()
     done = lab.run(
         ["bash", "-c", script, "bash", AWKWARD],
         cwd=folder,
         env={"PATH": os.environ["PATH"], "VALUE": AWKWARD},
+        provider="rxe",
         cpus=2,
         share=[shared],
         input=EVERY_BYTE,
         capture_output=True,
-        timeout=120,
+        timeout=10**400,
     )
-    names = ("cwd", "argument", "variable", "uid", "cpus", "interfaces", "gids")
-    return done, folder, dict(zip(names, (shared / "facts").read_text().split("\0"), strict=False))
+    names = ("cwd", "argument", "variable", "uid", "cpus", "interfaces", "gids", "time", "log")
+    facts = dict(zip(names, (shared / "facts").read_text().split("\0"), strict=False))
+    return done, folder, {**facts, "began": began, "ended": time.time()}
 
 
 @pytest.mark.boots
@@ -78,6 +84,12 @@ class TestOneRun:
     def test_only_the_shared_folder_is_written(self, one_run):
         assert [path.name for path in one_run[1].iterdir()] == ["shared, with a comma"]
 
+    def test_the_clock_keeps_the_time_of_the_host(self, one_run):
+        _, _, facts = one_run
+        assert facts["began"] - 2 <= int(facts["time"]) <= facts["ended"] + 2
+        if not kvm_works():
+            assert f"Detected {time_stamp_khz() / 1000:.3f} MHz" in facts["log"]
+
     def test_guest_has_soft_roce_and_no_network_card(self, one_run):
         _, _, facts = one_run
         assert facts["interfaces"].split() == ["lab0", "lo"]
@@ -95,7 +107,16 @@ def test_ctrl_c_reaches_a_program_on_the_link_and_its_capture_is_kept(tmp_path):
         cat /sys/class/net/wa/mtu
         while :; do sleep 0.1; done
     """
-    options = ["--delay", "20ms", "--mtu", "1500", "--pcap", tmp_path / "link.pcap"]
+    options = [
+        "--provider",
+        "rxe",
+        "--delay",
+        "20ms",
+        "--mtu",
+        "1500",
+        "--pcap",
+        tmp_path / "link.pcap",
+    ]
     command = [*RDMAPY, "lab", "run", *options, "--", "bash", "-c", script]
     # A shell's background job, as CI may be, inherits SIGINT ignored.
     with background(command, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)) as process:
@@ -144,7 +165,14 @@ def test_timeout_stops_the_guest():
         ({"command": ["true", "\0"]}, ValueError, "null"),
         ({"cpus": 0}, ValueError, "cpus"),
         ({"memory": 2}, ValueError, "MiB"),
+        ({"cpus": 1.5}, TypeError, "cpus"),
         ({"timeout": 0}, ValueError, "timeout"),
+        ({"timeout": math.nan}, ValueError, "timeout"),
+        ({"timeout": "5s"}, TypeError, "timeout"),
+        ({"input": 5}, TypeError, "input must be bytes"),
+        ({"input": "text"}, TypeError, "input must be bytes"),
+        ({"link": True}, TypeError, "link must be a Link"),
+        ({"provider": "mlx5"}, ValueError, "provider must be rxe"),
         ({"cpus": 2, "count_instructions": True}, ValueError, "one CPU"),
         ({"share": "/tmp"}, TypeError, "list"),
         ({"share": ["/"]}, ValueError, "needs its own"),
@@ -156,30 +184,22 @@ def test_timeout_stops_the_guest():
 )
 def test_mistakes_are_refused_before_any_boot(options, error, complaint, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with pytest.raises(error, match=complaint):
+    with pytest.raises(error, match=complaint) as caught:
         lab.run(**{"command": ["true"], **options})
+    assert caught.type is error  # no private class shows in the traceback
+
+
+def test_a_wrong_provider_in_the_environment_is_blamed_on_its_variable(monkeypatch):
+    monkeypatch.setenv("RDMAPY_LAB_PROVIDER", "iwarp")
+    done = run_cli("--lab", "ping")
+    assert done.returncode == 2
+    assert "RDMAPY_LAB_PROVIDER must be rxe (Soft-RoCE) or siw" in done.stderr
 
 
 def test_a_missing_program_names_its_package(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(RdmaUnavailable, match=r"apt install qemu-system-x86 .*dnf install"):
         lab.run([sys.executable])
-
-
-def test_newest_plain_kernel_of_the_series_is_chosen():
-    releases = [
-        "6.1.0-9",
-        "6.1.0-59",
-        "6.1.0-60-cloud",
-        "6.12.9+bpo",
-        "6.12.22+deb12",
-        "6.12.30-rt",
-    ]
-    names = [f"linux-image-{release}-amd64" for release in releases]
-    names.append("linux-image-6.12.99+deb12-amd64-dbg")
-    assert newest_package("6.1", names) == "linux-image-6.1.0-59-amd64"
-    assert newest_package("6.12", names) == "linux-image-6.12.22+deb12-amd64"
-    assert newest_package("5.10", names) is None
 
 
 @pytest.mark.parametrize("step", [1, 2, 3, 100])
