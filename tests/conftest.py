@@ -1,5 +1,6 @@
 """Decides where each test runs. The markers are described in pyproject.toml."""
 
+import collections
 import functools
 import json
 import os
@@ -11,6 +12,8 @@ from rdmapy import lab
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.capabilities import CAPABILITIES, lacking  # noqa: E402
+
 # Set by tools/test.
 PART = os.environ.get("RDMAPY_TEST_PART")
 FOLDER = Path(os.environ.get("RDMAPY_TEST_FOLDER", ""))
@@ -20,6 +23,7 @@ LAB_FIXTURES = {"rdma_link", "kernel_target"}
 INTERRUPTS = Path(__file__).with_name("interrupts")
 SECONDS_FOR_A_TEST_THAT_BOOTS = 300
 LEFT_TO_THE_LAB = pytest.StashKey[list[str]]()
+INAPPLICABLE = pytest.StashKey[collections.Counter[str]]()
 
 
 def needs_device(item):
@@ -28,6 +32,28 @@ def needs_device(item):
 
 def boots(item):
     return item.get_closest_marker("boots") is not None
+
+
+def needs(item):
+    return [name for marker in item.iter_markers("needs") for name in marker.args]
+
+
+def has_a_device():
+    return any(Path("/sys/class/infiniband").glob("*"))
+
+
+def deselect(config, items, unwanted):
+    if gone := set(unwanted):
+        config.hook.pytest_deselected(items=unwanted)
+        items[:] = [item for item in items if item not in gone]
+
+
+def deselect_what_the_device_cannot_do(config, items):
+    wanted = {name for item in items for name in needs(item)}
+    absent = lacking(wanted, config.option.rdma_device) if wanted and has_a_device() else set()
+    reasons = {item: min(unmet) for item in items if (unmet := absent.intersection(needs(item)))}
+    config.stash[INAPPLICABLE] = collections.Counter(reasons.values())
+    deselect(config, items, list(reasons))
 
 
 def start_the_lab(config):
@@ -85,7 +111,7 @@ def pytest_itemcollected(item):
     fixtures = set(getattr(item, "fixturenames", ()))
     if fixtures & LAB_FIXTURES:
         item.add_marker("lab_only")
-    if fixtures & DEVICE_FIXTURES or item.get_closest_marker("lab_only"):
+    if fixtures & DEVICE_FIXTURES or item.get_closest_marker("lab_only") or needs(item):
         item.add_marker("device")
     if INTERRUPTS in item.path.parents:
         item.add_marker("concurrency")
@@ -95,6 +121,11 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if unknown := set(needs(item)) - CAPABILITIES.keys():
+            raise pytest.UsageError(
+                f"{item.nodeid} needs {unknown}, but the capabilities are {', '.join(CAPABILITIES)}"
+            )
     if PART == "native":
         elsewhere = [item for item in items if needs_device(item)]
         config.stash[LEFT_TO_THE_LAB] = sorted({str(item.path) for item in elsewhere})
@@ -103,9 +134,8 @@ def pytest_collection_modifyitems(config, items):
         elsewhere = [item for item in items if not needs_device(item)]
     else:
         elsewhere = []
-    if gone := set(elsewhere):
-        config.hook.pytest_deselected(items=elsewhere)
-        items[:] = [item for item in items if item not in gone]
+    deselect(config, items, elsewhere)
+    deselect_what_the_device_cannot_do(config, items)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -117,7 +147,7 @@ def pytest_runtest_setup(item):
     advice = "Run it with tools/test, which boots the lab."
     if item.get_closest_marker("lab_only"):
         pytest.fail(f"This test changes the host, so it needs the lab. {advice}", pytrace=False)
-    if not any(Path("/sys/class/infiniband").glob("*")):
+    if not has_a_device():
         pytest.fail(f"This test needs an RDMA device, and there is none. {advice}", pytrace=False)
 
 
@@ -131,13 +161,19 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    for name, count in sorted(config.stash.get(INAPPLICABLE, {}).items()):
+        terminalreporter.write_line(f"{count} deselected, since the device lacks {name}")
+
+
 def pytest_sessionfinish(session, exitstatus):
     if PART is None:
         return
     if exitstatus != pytest.ExitCode.INTERRUPTED:
         start_the_lab(session.config)
     nothing_to_do = exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
-    if nothing_to_do and session.config.stash.get(LEFT_TO_THE_LAB, False):
+    inapplicable = sum(session.config.stash.get(INAPPLICABLE, {}).values())
+    if nothing_to_do and (inapplicable or session.config.stash.get(LEFT_TO_THE_LAB, False)):
         session.exitstatus = pytest.ExitCode.OK
 
     stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
@@ -150,5 +186,6 @@ def pytest_sessionfinish(session, exitstatus):
         "passed": len(tests("passed", "xpassed") - failed),
         "failed": len(failed),
         "skipped": len(tests("skipped", "xfailed")),
+        "inapplicable": inapplicable,
     }
     (FOLDER / f"{PART}.json").write_text(json.dumps(counts))

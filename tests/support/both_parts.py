@@ -77,6 +77,8 @@ def main(arguments):
             if (status or (part == "lab" and not counts)) and not counts.get("failed"):
                 print(f"The {part} part did not run to its end (exit status {status}).")
                 totals["failed"] += 1
+    if totals["inapplicable"]:
+        print(f"{totals['inapplicable']} deselected for a capability that the device lacks")
     if totals["skipped"]:
         print(f"{totals['skipped']} skipped or expected to fail, for the reasons given above")
     print(f"{totals['passed']} passed, {totals['failed']} failed", flush=True)

@@ -1,0 +1,55 @@
+"""What a test can ask of the device with `@pytest.mark.needs(...)`, and how each is found out."""
+
+from pathlib import Path
+
+import rdmapy
+from rdmapy.lab import guest
+
+_IWARP_NODE = 4  # an RNIC, in the kernel's words
+
+
+def _is_iwarp(device):
+    node_type = Path(f"/sys/class/infiniband/{device.name}/node_type").read_text()
+    return int(node_type.partition(":")[0]) == _IWARP_NODE
+
+
+def _has_infiniband_transport(device):
+    return not _is_iwarp(device)
+
+
+def _is_roce(device):
+    return not _is_iwarp(device) and device.port().link_layer == rdmapy.LinkLayer.ETHERNET
+
+
+def _makes_queue_pairs(device, kind):
+    with device.create_pd() as pd, device.create_cq(2) as cq:
+        try:
+            pd.create_qp(kind, cq, max_send_wr=1, max_recv_wr=1).close()
+        except rdmapy.RdmaError:
+            return False
+    return True
+
+
+CAPABILITIES = {
+    "datagrams": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UD),
+    "unreliable_connections": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UC),
+    "atomics": lambda device: device.limits.has_atomics,
+    "windows": lambda device: device.limits.has_windows,
+    "multicast": lambda device: device.limits.max_multicast_groups > 0,
+    "shared_receives": lambda device: device.limits.max_srq_wr > 0,
+    # No flag tells of these. InfiniBand's transport, which RoCE shares, has them, and iWARP's not.
+    "immediate_data": _has_infiniband_transport,
+    "receiver_not_ready": _has_infiniband_transport,  # a send waits for a receive to be posted
+    "manual_connection": _has_infiniband_transport,  # `QueuePair.connect`, with no CM
+    "infiniband_cm": _has_infiniband_transport,  # its messages, reject reasons and timers
+    "gsi": _has_infiniband_transport,
+    "roce": _is_roce,
+    "iwarp": _is_iwarp,
+}
+
+
+def lacking(names, device_name=None):
+    """Those of the capabilities `names` that the tests' device does not have."""
+    default = guest.own_device() if guest.inside() else None
+    with rdmapy.open_device(device_name or default) as device:
+        return {name for name in names if not CAPABILITIES[name](device)}
