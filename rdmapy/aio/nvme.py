@@ -92,6 +92,7 @@ class Controller(ClosableFace[controller.Controller]):
     connected = shared(controller.Controller.connected)
     info = shared(controller.Controller.info)
     max_transfer = shared(controller.Controller.max_transfer)
+    keep_alive = shared(controller.Controller.keep_alive)
     host_nqn = shared(controller.Controller.host_nqn)
     pd = shared(controller.Controller.pd)
 

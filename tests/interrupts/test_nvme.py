@@ -195,10 +195,11 @@ def test_an_interrupted_connect_reconnect_or_close_leaves_nothing_behind(target)
             controller.close()
             assert controller.admin._handle.destroy is None
         with connect(target, io_queues=0) as controller:
-            for attempt in Sweep(only="nvme/host/controller"):
+            for attempt in Sweep(only=("nvme/host/controller", "nvme/host/reconnects")):
                 with contextlib.suppress(rdmapy.Disconnected):
                     attempt(controller.reset)
-                controller.reconnect()
+                with ThreadPoolExecutor(1) as other:  # which would wait for one left under way
+                    other.submit(controller.reconnect).result()
                 assert controller.namespace_ids() == [1]
         gc.collect()
 

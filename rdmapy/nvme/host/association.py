@@ -17,6 +17,7 @@ from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.keep_alive import KeepAlive
 from rdmapy.nvme.host.queue import Queue, dial_queue, reply_of
 from rdmapy.nvme.host.queue_core import QueueCore, Sent
+from rdmapy.nvme.host.reconnects import Reconnects
 from rdmapy.nvme.transport import Handle, ProtectionDomain, quiet
 from rdmapy.nvme.transport.command_queue import deepest_queue
 from rdmapy.nvme.wire import admin, identify
@@ -38,7 +39,12 @@ _log = logging.getLogger("rdmapy.nvme")
 _LARGEST_TRANSFER = 8 << 20
 # Up to here a copy costs less than a registration.
 LONGEST_COPY = 64 << 10
-_NOTICES = admin.NAMESPACE_CHANGE_NOTICES | admin.DISCOVERY_CHANGE_NOTICES
+_NOTICES = (
+    admin.NAMESPACE_CHANGE_NOTICES
+    | admin.FIRMWARE_ACTIVATION_NOTICES
+    | admin.ANA_CHANGE_NOTICES
+    | admin.DISCOVERY_CHANGE_NOTICES
+)
 _LOST = "The controller is lost; reconnect() restores it."
 _LOST_WHILE_PAUSED = f"Keep-alives were paused. {_LOST}"
 
@@ -68,8 +74,10 @@ class Association:
     info: ControllerInfo
     max_transfer: int
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, reconnects: Reconnects) -> None:
+        self.settings, self.reconnects = settings, reconnects
+        # As the controller was told. `round` keeps 1.1 s from becoming 1101 ms.
+        self.keep_alive_ms = math.ceil(round(settings.keep_alive * 1000, 3))
         self.queues: list[Queue] = []
         self.io: list[QueueCore] = []
         self.in_capsule_size = 0
@@ -128,7 +136,7 @@ class Association:
         )
         self.queues.append(quiet(queue))
         core = core_of(queue)
-        core.family = self._family
+        core.family, core.on_error = self._family, self.reconnects.note_loss
         self._family.append(core)
         reply = reply_of(core)
         if reply.record_format:
@@ -139,7 +147,7 @@ class Association:
         command = ConnectCommand(
             queue_id=queue_id,
             sq_size=core.depth,
-            keep_alive_ms=0 if queue_id else math.ceil(settings.keep_alive * 1000),
+            keep_alive_ms=0 if queue_id else self.keep_alive_ms,
         )
         data = ConnectData(
             host_id=settings.host_id,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import uuid
 
 from rdmapy._base.checks import instance, integer
@@ -16,10 +15,11 @@ from rdmapy.nvme.host.association import Association, ControllerCore, Settings
 from rdmapy.nvme.host.errors import CommandError, InactiveNamespace
 from rdmapy.nvme.host.namespace import Namespace
 from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
+from rdmapy.nvme.host.reconnects import Reconnects
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
 from rdmapy.nvme.transport import ProtectionDomain, Resource
 from rdmapy.nvme.transport.capsule import INBOUND, Capsule
-from rdmapy.nvme.wire import admin
+from rdmapy.nvme.wire import admin, identify
 from rdmapy.nvme.wire.admin import AsyncEvent
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
 from rdmapy.nvme.wire.command import Command
@@ -27,7 +27,7 @@ from rdmapy.nvme.wire.discovery import DiscoveryEntry
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NamespaceInfo
 from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog, unpack_error_log
 from rdmapy.nvme.wire.nqn import check_nqn, default_host_id, default_host_nqn
-from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
+from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, Feature, IdentifyType, LogPage
 from rdmapy.nvme.wire.status import Status
 
 _SHUTDOWN_SECONDS = 5
@@ -74,6 +74,15 @@ class Controller(Resource):
     def max_transfer(self) -> int:
         """The most bytes in one command: the controller's limit, or else 8 MiB."""
         return self._core.association.max_transfer
+
+    @property
+    def keep_alive(self) -> float | None:
+        """The keep-alive time in force: the seconds asked for, rounded up by `info.kas`.
+
+        None if none was asked for.
+        """
+        asked = self._core.association.keep_alive_ms
+        return identify.keep_alive_in_force(asked, self.info.kas) / 1000 or None
 
     @property
     def host_nqn(self) -> str:
@@ -123,7 +132,11 @@ class Controller(Resource):
         retain_event: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Exchange[bytes]:
-        """`length` bytes of a `LogPage`. Reading re-arms its event, unless `retain_event`."""
+        """`length` bytes of a `LogPage`. Reading re-arms its event, unless `retain_event`.
+
+        Raises:
+            ValueError: `offset`, or a `length` above `max_transfer`, and `info.lpa` allows neither.
+        """
         return logs.read_log(
             self._association, page, length, deadline_after(timeout),
             offset=offset, nsid=nsid, retain_event=retain_event,
@@ -135,6 +148,8 @@ class Controller(Resource):
     ) -> Exchange[list[ErrorLogEntry]]:
         """The failures that the controller remembers, newest first."""
         length = (self.info.elpe + 1) * ErrorLogEntry.SIZE
+        if not self.info.lpa & identify.LPA_OFFSETS:
+            length = min(length, self.max_transfer)
         raw = yield from logs.read_log(
             self._association, LogPage.ERROR, length, deadline_after(timeout)
         )
@@ -180,7 +195,12 @@ class Controller(Resource):
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Exchange[int]:
         """Set a `Feature`, and return dword 0 of the answer."""
-        return self._ask(admin.set_features(feature, value, nsid=nsid, save=save), timeout)
+        command = admin.set_features(feature, value, nsid=nsid, save=save)
+        association = self._association
+        result = yield from self._ask(command, timeout)
+        if feature == Feature.KEEP_ALIVE_TIMER:
+            association.keep_alive_ms = command.cdw11
+        return result
 
     @blocking
     def abort(self, request: Request, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[bool]:
@@ -242,13 +262,23 @@ class Controller(Resource):
         """Drop what is left, and connect afresh. Namespaces go on working; no command is repeated.
 
         It tries once and raises what `connect` does. After a failure it may be called again.
+
+        Threads and tasks share a reconnect that is under way. One that has had `Disconnected` since
+        its own last reconnect returns at once if the controller has been restored meanwhile.
         """
-        return self._reconnect(deadline_after(timeout))
+        deadline, reconnects = deadline_after(timeout), self._association.reconnects
+        return reconnects.run(
+            lambda: self._reconnect(deadline), deadline, restored=lambda: self.connected
+        )
 
     @blocking
     def reset(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[None]:
         """Clear CC.EN, wait until the controller has stopped, and reconnect."""
-        deadline, association = deadline_after(timeout), self._association
+        deadline, reconnects = deadline_after(timeout), self._association.reconnects
+        return reconnects.run(lambda: self._reset(deadline), deadline)
+
+    def _reset(self, deadline: float) -> Exchange[None]:
+        association = self._association
         association.end_io("the controller was reset")
         try:
             with contextlib.suppress(Disconnected):  # a target may drop the queues at once
@@ -263,7 +293,7 @@ class Controller(Resource):
         for queue in old.queues:
             core_of(queue).pump()
         # The old queues close last, because the domain closes with the last queue on it.
-        pd, new = old.admin.session.pd, Association(old.settings)
+        pd, new = old.admin.session.pd, Association(old.settings, old.reconnects)
         yield from new.bring_up(None if pd.closed else pd, deadline)
         old, self._core.association = self._core.association, new
         old.close(replaced=True)
@@ -323,7 +353,7 @@ def connect(
         io_queues: how many to ask for. The controller may grant fewer.
         queue_depth: the commands outstanding on each, cut to the controller's limits.
         keep_alive: the seconds of silence after which either side gives the other up. None or 0
-            turns that off.
+            turns that off. The controller may round it up: see `Controller.keep_alive`.
         in_capsule: send short writes with their command, where the controller allows that.
         remote_invalidation: give each I/O a key of its own, which the target's answer revokes.
 
@@ -350,7 +380,8 @@ def connect(
             keep_alive=_checked_keep_alive(keep_alive),
             in_capsule=bool(in_capsule),
             remote_invalidation=bool(remote_invalidation),
-        )
+        ),
+        Reconnects(),
     )
     yield from association.bring_up(None, deadline)
     return Controller(association)
@@ -361,7 +392,7 @@ def _checked_keep_alive(seconds: float | None) -> float:
         return 0
     if not isinstance(seconds, int | float):
         raise TypeError(f"keep_alive must be seconds or None, not {seconds!r}")
-    if math.isnan(seconds) or (seconds and not 0.1 <= seconds <= _LONGEST_KEEP_ALIVE):
+    if seconds and not 0.1 <= seconds <= _LONGEST_KEEP_ALIVE:
         raise ValueError(
             f"keep_alive must be 0, or from 0.1 to {_LONGEST_KEEP_ALIVE} seconds, but is {seconds}"
         )

@@ -11,7 +11,7 @@ from rdmapy.nvme.wire.cm import CMStatus, reject_status
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.describe import blamed_field, describe_command, describe_status
-from rdmapy.nvme.wire.status import Status
+from rdmapy.nvme.wire.status import Status, answer_to
 
 _REJECT_ADVICE = {
     CMStatus.INVALID_LENGTH: "The request must have 32 bytes.",
@@ -25,8 +25,10 @@ _REJECT_ADVICE = {
     CMStatus.INVALID_CONTROLLER_ID: "The target has no controller with that controller_id.",
 }
 _CONNECT_ADVICE = {
-    "subsystem_nqn": "That port has no such subsystem. Discovery lists those that it has.",
-    "host_nqn": "The subsystem does not admit this host NQN.",
+    (Status.CONNECT_INVALID_PARAMETERS, "subsystem_nqn"): (
+        "That port has no such subsystem. Discovery lists those that it has."
+    ),
+    (Status.CONNECT_INVALID_HOST, "host_nqn"): "The subsystem does not admit this host NQN.",
 }
 _BLOCKS_NAMED = 3
 
@@ -78,7 +80,7 @@ class CommandError(RdmaError):
         queue_id: int,
         history: Sequence[str] = (),
     ) -> None:
-        self.status: Status = completion.status.for_opcode(command.opcode)
+        self.status: Status = answer_to(command, completion.status)
         self.do_not_retry = completion.do_not_retry
         self.result = completion.result
         self.field = blamed_field(command, completion)
@@ -88,7 +90,7 @@ class CommandError(RdmaError):
         self.history = tuple(history)
         what = describe_command(command, admin=not queue_id)
         where = "" if command.fabrics_type is not None else f" on {queue_name(queue_id)}"
-        advice = _CONNECT_ADVICE.get(self.field or "", "")
+        advice = _CONNECT_ADVICE.get((self.status, self.field or ""), "")
         message = f"{what} failed{where}: {describe_status(command, completion)}.\n{advice}"
         super().__init__(message.rstrip())
 

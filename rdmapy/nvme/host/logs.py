@@ -32,6 +32,11 @@ def read_log(
 ) -> Exchange[bytes]:
     admin.get_log_page(page, length, offset=offset, nsid=nsid)  # checks the arguments
     step = step or association.max_transfer
+    if not association.info.lpa & LPA_OFFSETS and (offset or length > step):
+        raise ValueError(
+            f"this controller takes no offset into a log (LPA is {association.info.lpa:#x}), so "
+            f"only the first {step} bytes can be read, from offset 0"
+        )
     parts = []
     for start in range(0, length, step):
         size = min(step, length - start)
@@ -49,17 +54,32 @@ def read_discovery_log(association: Association, deadline: float) -> Exchange[li
     def read(length: int) -> Exchange[bytes]:
         return read_log(association, LogPage.DISCOVERY, length, deadline, step=step)
 
+    def read_header() -> Exchange[DiscoveryHeader]:
+        return DiscoveryHeader.unpack((yield from read(DiscoveryHeader.SIZE)))
+
+    def read_unchanged() -> Exchange[bytes | None]:
+        before = yield from read_header()
+        size = discovery.log_size(before)
+        if step is None and size > association.max_transfer:
+            raise ProtocolError(
+                f"the discovery log has {size} bytes, but {association.admin.session.name} moves "
+                f"at most {association.max_transfer} at once and takes no offset into a log"
+            )
+        try:
+            log = yield from read(size)
+        except CommandError:  # a page may lie beyond the end of a log that has shrunk
+            if (yield from read_header()) == before:
+                raise
+            return None
+        return log if before == DiscoveryHeader.unpack(log) == (yield from read_header()) else None
+
     for _ in range(_DISCOVERY_ATTEMPTS):
         try:
-            before = DiscoveryHeader.unpack((yield from read(DiscoveryHeader.SIZE)))
-            log = yield from read(discovery.log_size(before))
-            after = DiscoveryHeader.unpack((yield from read(DiscoveryHeader.SIZE)))
+            if log := (yield from read_unchanged()):
+                return discovery.unpack_discovery_log(log)
         except CommandError as error:
             if error.status != Status.DISCOVER_RESTART:
                 raise
-            continue
-        if before == DiscoveryHeader.unpack(log) == after:
-            return discovery.unpack_discovery_log(log)
     raise ProtocolError(
         f"the discovery log of {association.admin.session.name} changed during each of "
         f"{_DISCOVERY_ATTEMPTS} readings"

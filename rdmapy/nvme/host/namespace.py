@@ -17,7 +17,7 @@ from rdmapy.nvme.load.result import LoadResult
 from rdmapy.nvme.transport import Buffer, insist
 from rdmapy.nvme.transport.capsule import Capsule
 from rdmapy.nvme.wire import admin, nvm
-from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, NamespaceInfo
+from rdmapy.nvme.wire.identify import DLFEAT_WRITE_ZEROES_DEALLOCATES, IDENTIFY_SIZE, NamespaceInfo
 from rdmapy.nvme.wire.namespaces import NamespaceDescriptors
 from rdmapy.nvme.wire.opcodes import IdentifyType
 
@@ -171,7 +171,7 @@ class Namespace:
         queue_id: int | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Exchange[None]:
-        """Make blocks read as zeros. `deallocate` lets the controller free them as well."""
+        """Make blocks read as zeros. `deallocate` also frees them, if `info.dlfeat` offers that."""
         deadline, association = deadline_after(timeout), self._core.controller.current()
         lba, blocks = self._core.range(lba, blocks)
         core, most = self._core.queue(queue_id), nvm.MAX_BLOCKS
@@ -179,6 +179,7 @@ class Namespace:
         if shift := (yield from association.fetch_nvm_limits(deadline)).wzsl:
             size = association.capabilities.min_page_size << shift
             most = min(most, max(size // self._core.block_size, 1))
+        deallocate = deallocate and bool(self._core.info.dlfeat & DLFEAT_WRITE_ZEROES_DEALLOCATES)
         commands = (
             nvm.write_zeroes(self._core.nsid, *part, deallocate=deallocate)
             for part in split(lba, blocks, most)

@@ -34,6 +34,7 @@ class QueueCore(CommandQueue):
         closer: the thread that is shutting the controller down. No other may go on waiting.
         violation: how the target broke the protocol, if it did.
         advice: what the error for an ended queue adds.
+        on_error: called for each such error, by the thread or task that gets it.
     """
 
     def __init__(self, session: Session, queue_id: int, depth: int) -> None:
@@ -41,6 +42,7 @@ class QueueCore(CommandQueue):
         self.queue_id, self.name = queue_id, queue_name(queue_id)
         self.closer: int | None = None
         self.advice = ""
+        self.on_error: Callable[[], None] = lambda: None
         self.violation: str | None = None
         session.on_end.append(self.end_family)
 
@@ -202,6 +204,7 @@ class QueueCore(CommandQueue):
 
     def error(self, unanswered: str = "") -> RdmaError:
         """What to raise now that the queue has ended. `unanswered` names a command that was out."""
+        self.on_error()
         session, name = self.session, self.name
         subject = f"{unanswered} got no answer on {name}" if unanswered else f"{name} is down"
         if self.violation is not None:

@@ -8,7 +8,7 @@ from rdmapy._base.waiting import Exchange, blocking_form_of, deadline_after, run
 from rdmapy.nvme.transport.command_queue import RequestBase
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
-from rdmapy.nvme.wire.status import Status
+from rdmapy.nvme.wire.status import Status, answer_to
 
 if TYPE_CHECKING:
     from rdmapy.nvme.host.queue_core import Sent
@@ -48,7 +48,7 @@ class Request(RequestBase):
     def status(self) -> Status | None:
         """The status in the answer, or None if there is no answer."""
         completion = self.completion
-        return None if completion is None else completion.status.for_opcode(self.command.opcode)
+        return None if completion is None else answer_to(self.command, completion.status)
 
     @property
     def result(self) -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 
+from rdmapy._base.checks import unsigned
 from rdmapy._base.waiting import Exchange, pause
 from rdmapy.errors import ProtocolError, TimedOut
+from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.transport.capsule import Capsule
 from rdmapy.nvme.wire import properties
@@ -24,7 +27,12 @@ def connect(
 ) -> Exchange[int]:
     """Returns dwords 0 and 1 of the answer."""
     capsule = Capsule.of(command.to_command(), 0, data.SIZE, memoryview(data.pack()))
-    return core.ask(capsule, deadline)
+    try:
+        return (yield from core.ask(capsule, deadline))
+    except CommandError as error:
+        if error.field == "host_nqn":  # which the caller may never have seen
+            error.args = (f"{error}\nThe host NQN was {data.host_nqn!r}.",)
+        raise
 
 
 def get_property(
@@ -47,8 +55,16 @@ def enable(
     capabilities = Capabilities.from_int(value)
     if configuration is None:
         configuration = int(_configuration_for(capabilities))
+    configuration = unsigned("configuration", configuration, 32)
+    seconds = capabilities.ready_timeout
+    if capabilities.crms:  # CAP.TO ends at 127.5 s. Some controllers get CRTO wrong, or lack it.
+        with contextlib.suppress(CommandError):
+            value = yield from get_property(core, Property.READY_TIMEOUTS, deadline)
+            timeouts = properties.ReadyTimeouts.from_int(value)
+            early = Configuration.from_int(configuration).ready_without_media
+            seconds = max(seconds, (timeouts.without_media if early else timeouts.with_media) / 2)
     yield from set_property(core, Property.CONFIGURATION, configuration, deadline)
-    limit = min(deadline, _ready_deadline(capabilities))
+    limit = min(deadline, _ready_deadline(seconds))
     status = yield from _poll(core, lambda s: s.ready or s.fatal, "become ready", limit, deadline)
     if status.fatal:
         raise ProtocolError(
@@ -61,7 +77,7 @@ def enable(
 def disable(core: QueueCore, capabilities: Capabilities, deadline: float) -> Exchange[None]:
     current = yield from get_property(core, Property.CONFIGURATION, deadline)
     yield from set_property(core, Property.CONFIGURATION, current & ~1, deadline)
-    limit = min(deadline, _ready_deadline(capabilities))
+    limit = min(deadline, _ready_deadline(capabilities.ready_timeout))
     yield from _poll(core, lambda status: not status.ready, "stop", limit, deadline)
 
 
@@ -84,8 +100,8 @@ def _configuration_for(capabilities: Capabilities) -> Configuration:
     return Configuration(enable=True, command_set=command_set, page_shift=capabilities.mpsmin)
 
 
-def _ready_deadline(capabilities: Capabilities) -> float:
-    return time.monotonic() + max(capabilities.ready_timeout, _SHORTEST_READY_TIMEOUT)
+def _ready_deadline(seconds: float) -> float:
+    return time.monotonic() + max(seconds, _SHORTEST_READY_TIMEOUT)
 
 
 def _poll(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeAlias
@@ -68,9 +69,7 @@ class Engine:
             self._load = self._prepare(memory)
             self._started = time.monotonic()
             try:
-                yield from self._loop(
-                    count, duration, math.inf if timeout is None else timeout, progress
-                )
+                yield from self._loop(count, _as_float(duration), _as_float(timeout), progress)
             except BaseException as error:
                 insist(self._abandon, "a load was interrupted")
                 if not isinstance(error, ClosedError) or not core.session.handle.closed:
@@ -172,3 +171,7 @@ class Engine:
             error=error,
             _written=verifier.written if verifier else None,
         )
+
+
+def _as_float(seconds: float | None) -> float:
+    return math.inf if seconds is None or seconds > sys.float_info.max else seconds

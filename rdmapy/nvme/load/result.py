@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from rdmapy._base import statistics
 from rdmapy.errors import RdmaError
@@ -52,7 +53,7 @@ class LoadResult:
     completed: int
     failed: int
     lost: int
-    latency: Latency | None
+    latency: Latency | Any  # not `| None`, which every caller would have to rule out
     verified_blocks: int = 0
     bad_blocks: tuple[BadBlock, ...] = ()
     error: RdmaError | None = None

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from rdmapy.nvme.target import pages
-from rdmapy.nvme.target.controller import EVENT_REQUESTS, Controller
+from rdmapy.nvme.target.controller import (
+    EVENT_REQUESTS,
+    UNDER_TEMPERATURE,
+    Controller,
+    rounded_keep_alive,
+)
 from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE
@@ -15,6 +20,7 @@ from rdmapy.nvme.wire.status import Status
 _NOT_ABORTED = 1
 _CURRENT, _CAPABILITIES = 0, 3
 _CHANGEABLE = 1 << 2
+_COMPOSITE_SENSOR, _ALL_SENSORS = 0, 0xF
 
 
 def execute(task: Task) -> None:
@@ -55,7 +61,10 @@ def _get_features(task: Task, controller: Controller) -> None:
         task.complete(0, _CHANGEABLE)
     else:
         values = controller.features if request.select == _CURRENT else controller.defaults
-        task.complete(0, values[request.feature])
+        key: int = request.feature
+        if key == Feature.TEMPERATURE_THRESHOLD:
+            key = _threshold_in(request.value, _COMPOSITE_SENSOR)
+        task.complete(0, values[key])
 
 
 def _set_features(task: Task, controller: Controller) -> None:
@@ -66,9 +75,15 @@ def _set_features(task: Task, controller: Controller) -> None:
         raise Refusal(Status.INVALID_FIELD)
     if save:
         raise Refusal(Status.FEATURE_NOT_SAVEABLE)
+    if feature == Feature.TEMPERATURE_THRESHOLD:
+        _set_threshold(controller, value)
+        task.complete()
+        return
     result = 0
     if feature == Feature.NUMBER_OF_QUEUES:
         result = value = _grant_queues(controller, value)
+    elif feature == Feature.KEEP_ALIVE_TIMER:
+        value = rounded_keep_alive(value)
     elif feature == Feature.VOLATILE_WRITE_CACHE:
         controller.subsystem.flush()
         controller.caches_writes = bool(value & 1)
@@ -76,6 +91,21 @@ def _set_features(task: Task, controller: Controller) -> None:
     if feature == Feature.KEEP_ALIVE_TIMER:
         controller.watch_keep_alive()
     task.complete(0, result)
+
+
+def _threshold_in(value: int, *sensors: int) -> int:
+    """Which of the two temperature thresholds dword 11 selects."""
+    sensor, kind = value >> 16 & 0xF, value >> 20 & 0b11
+    if sensor not in sensors or kind > 1:
+        raise Refusal(Status.INVALID_FIELD)
+    return UNDER_TEMPERATURE if kind else Feature.TEMPERATURE_THRESHOLD
+
+
+def _set_threshold(controller: Controller, value: int) -> None:
+    warned = controller.warns_of_temperature
+    controller.features[_threshold_in(value, _COMPOSITE_SENSOR, _ALL_SENSORS)] = value & 0xFFFF
+    if controller.warns_of_temperature and not warned:
+        controller.announce(LogPage.SMART)
 
 
 def _grant_queues(controller: Controller, value: int) -> int:

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy.errors import ClosedError
+from rdmapy.nvme.target.controller_ids import ControllerIds, shared_ids
 from rdmapy.nvme.target.storage import Storage
+from rdmapy.nvme.wire.connect import MAX_CONTROLLER_ID
 from rdmapy.nvme.wire.discovery import DiscoveryEntry
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN, check_nqn
 
@@ -24,6 +26,7 @@ class Limits:
     max_queue_depth: int
     max_io_queues: int
     max_connections: int
+    first_controller_id: int
 
     def __post_init__(self) -> None:
         if integer("inline_size", self.inline_size, 0, 65536) % 16:
@@ -33,6 +36,7 @@ class Limits:
         integer("max_queue_depth", self.max_queue_depth, 2, 1024)
         integer("max_io_queues", self.max_io_queues, 1, 1024)
         integer("max_connections", self.max_connections, 1, 65536)
+        integer("first_controller_id", self.first_controller_id, 1, MAX_CONTROLLER_ID)
 
 
 @dataclasses.dataclass(slots=True)
@@ -120,9 +124,10 @@ class Subsystem:
         self.namespaces: dict[int, Namespace] = {}
         self.public: dict[int, TargetNamespace] = {}  # the same, as the test sees them
         self.uses_of_nsid: collections.Counter[int] = collections.Counter()
-        self.last_controller_id = 0
         self.usage = Usage()
         self.hosts = check_hosts(allowed_hosts)
+        # Each discovery service is a subsystem of its own, though all have one name.
+        self.controller_ids = ControllerIds() if nqn == DISCOVERY_NQN else shared_ids(nqn)
 
     def admits(self, host_nqn: str) -> bool:
         hosts = self.hosts

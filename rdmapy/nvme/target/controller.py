@@ -11,6 +11,7 @@ from rdmapy.nvme.target.catalog import Subsystem
 from rdmapy.nvme.target.plan import DO_NOT_RETRY
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.connect import ConnectData
+from rdmapy.nvme.wire.identify import keep_alive_in_force
 from rdmapy.nvme.wire.logs import ErrorLogEntry
 from rdmapy.nvme.wire.opcodes import Feature, LogPage
 from rdmapy.nvme.wire.properties import SHUTDOWN_COMPLETE, Configuration, ControllerStatus
@@ -22,12 +23,21 @@ if TYPE_CHECKING:
 
 ERROR_LOG_ENTRIES = 64
 EVENT_REQUESTS = 4
+KAS = 1
+TEMPERATURE, WARNING_TEMPERATURE, CRITICAL_TEMPERATURE = 293, 343, 358  # in kelvins
+# One feature has two values. This key for the second is no feature's number.
+UNDER_TEMPERATURE = 0x100 | Feature.TEMPERATURE_THRESHOLD
 
 _DISCOVERY_KEEP_ALIVE_MS = 120_000
 _EVENTS = {
+    LogPage.SMART: (admin.TEMPERATURE_WARNING, admin.TEMPERATURE_CROSSED),
     LogPage.CHANGED_NAMESPACES: (admin.NAMESPACE_CHANGE_NOTICES, admin.NAMESPACES_CHANGED),
     LogPage.DISCOVERY: (admin.DISCOVERY_CHANGE_NOTICES, admin.DISCOVERY_CHANGED),
 }
+
+
+def rounded_keep_alive(milliseconds: int) -> int:
+    return min(keep_alive_in_force(milliseconds, KAS), 0xFFFF_FFFF)
 
 
 class Controller:
@@ -50,12 +60,14 @@ class Controller:
         self.status = ControllerStatus()
         self.defaults: dict[int, int] = {
             Feature.ASYNC_EVENT_CONFIGURATION: 0,
-            Feature.KEEP_ALIVE_TIMER: keep_alive_ms,
+            Feature.KEEP_ALIVE_TIMER: rounded_keep_alive(keep_alive_ms),
         }
         if not self.is_discovery:
             self.defaults |= {
                 Feature.ARBITRATION: 0,
                 Feature.POWER_MANAGEMENT: 0,
+                Feature.TEMPERATURE_THRESHOLD: WARNING_TEMPERATURE,
+                UNDER_TEMPERATURE: 0,
                 Feature.ERROR_RECOVERY: 0,
                 Feature.VOLATILE_WRITE_CACHE: 1,
                 Feature.NUMBER_OF_QUEUES: admin.pack_queue_count(catalog.limits.max_io_queues),
@@ -74,6 +86,11 @@ class Controller:
     @property
     def alive(self) -> bool:
         return self.admin_queue.link.ended is None
+
+    @property
+    def warns_of_temperature(self) -> bool:
+        over = self.features[Feature.TEMPERATURE_THRESHOLD]
+        return not self.features[UNDER_TEMPERATURE] < TEMPERATURE < over
 
     def has_queue(self, queue_id: int) -> bool:
         return queue_id in self.io_queues and self.io_queues[queue_id].link.ended is None

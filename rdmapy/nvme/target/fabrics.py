@@ -14,7 +14,6 @@ from rdmapy.nvme.wire.admin import unpack_queue_count
 from rdmapy.nvme.wire.connect import (
     ANY_CONTROLLER,
     DISABLE_SQ_FLOW_CONTROL,
-    MAX_CONTROLLER_ID,
     ConnectCommand,
     ConnectData,
     result_blaming,
@@ -70,6 +69,7 @@ def _invalid(field: str) -> Refusal:
 def _begin_connect(task: Task) -> None:
     if task.queue.controller is not None:
         raise Refusal(Status.COMMAND_SEQUENCE_ERROR)
+    task.queue.last_connect = task.queue.heard
     task.fetch(ConnectData.SIZE, _connect)
 
 
@@ -106,20 +106,19 @@ def _make_controller(
     if data.controller_id != ANY_CONTROLLER:
         raise _invalid("controller_id")
     try:
-        check_nqn(data.host_nqn)
+        if data.host_nqn:  # SPDK's tools send none unless told to
+            check_nqn(data.host_nqn)
     except ValueError:
         raise _invalid("host_nqn") from None
     if not subsystem.admits(data.host_nqn):
         raise Refusal(Status.CONNECT_INVALID_HOST, result_blaming("host_nqn"))
-    controllers = task.queue.server.controllers
-    # Ids go round, so that an I/O queue that comes late does not find a successor.
-    for _ in range(MAX_CONTROLLER_ID):
-        subsystem.last_controller_id = number = subsystem.last_controller_id % MAX_CONTROLLER_ID + 1
-        if (subsystem.nqn, number) not in controllers:
-            controller = Controller(task.queue, subsystem, number, data, keep_alive_ms)
-            controllers[subsystem.nqn, number] = controller
-            return controller
-    raise Refusal(Status.CONNECT_CONTROLLER_BUSY)
+    queue, server = task.queue, task.queue.server
+    number = subsystem.controller_ids.claim(server.catalog.limits.first_controller_id, queue.link)
+    if number is None or (subsystem.nqn, number) in server.controllers:
+        raise Refusal(Status.CONNECT_CONTROLLER_BUSY)
+    controller = Controller(queue, subsystem, number, data, keep_alive_ms)
+    server.controllers[subsystem.nqn, number] = controller
+    return controller
 
 
 def _join_controller(task: Task, data: ConnectData) -> Controller:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -109,7 +109,7 @@ class CommandMatch:
 
     def delay(self, seconds: float) -> Rule:
         """Carry the command out, and answer that much later. Other commands go on meanwhile."""
-        if not 0 <= seconds < math.inf:
+        if not 0 <= seconds <= sys.float_info.max:
             raise ValueError(f"seconds must be finite and not negative, but is {seconds}")
 
         def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:

@@ -7,7 +7,15 @@ import uuid
 
 from rdmapy import __version__
 from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Namespace
-from rdmapy.nvme.target.controller import ERROR_LOG_ENTRIES, EVENT_REQUESTS, Controller
+from rdmapy.nvme.target.controller import (
+    CRITICAL_TEMPERATURE,
+    ERROR_LOG_ENTRIES,
+    EVENT_REQUESTS,
+    KAS,
+    TEMPERATURE,
+    WARNING_TEMPERATURE,
+    Controller,
+)
 from rdmapy.nvme.target.task import Refusal
 from rdmapy.nvme.wire import admin, identify
 from rdmapy.nvme.wire.discovery import (
@@ -30,7 +38,6 @@ _FIRMWARE = __version__[:8]
 _ONE_READ_ONLY_SLOT = 0b11
 _FLUSHES_ALL_NAMESPACES = 0b110
 _DEALLOCATED_READS_ZEROS = 0b1001
-_ROOM_TEMPERATURE = 293
 
 
 def identify_data(controller: Controller, request: admin.IdentifyRequest) -> bytes:
@@ -72,14 +79,16 @@ def _controller_info(controller: Controller) -> ControllerInfo:
         controller_id=controller.id,
         version=VERSION,
         oaes=admin.NAMESPACE_CHANGE_NOTICES if stores else admin.DISCOVERY_CHANGE_NOTICES,
-        ctratt=identify.CTRATT_128_BIT_HOST_ID,
+        ctratt=identify.CTRATT_128_BIT_HOST_ID | identify.CTRATT_TRAFFIC_KEEPS_ALIVE,
         cntrltype=identify.CNTRLTYPE_IO if stores else identify.CNTRLTYPE_DISCOVERY,
         acl=3,
         aerl=EVENT_REQUESTS - 1,
         frmw=_ONE_READ_ONLY_SLOT,
         lpa=identify.LPA_OFFSETS,
         elpe=ERROR_LOG_ENTRIES - 1,
-        kas=1,
+        wctemp=WARNING_TEMPERATURE if stores else 0,
+        cctemp=CRITICAL_TEMPERATURE if stores else 0,
+        kas=KAS,
         maxcmd=limits.max_queue_depth,
         nn=MAX_NAMESPACES if stores else 0,
         oncs=optional_commands if stores else 0,
@@ -126,7 +135,8 @@ def log_data(controller: Controller, request: admin.LogRequest) -> bytes:
 def _smart_log(controller: Controller) -> SmartLog:
     usage = controller.subsystem.usage
     return SmartLog(
-        temperature_kelvin=_ROOM_TEMPERATURE,
+        critical_warning=admin.TEMPERATURE_WARNING if controller.warns_of_temperature else 0,
+        temperature_kelvin=TEMPERATURE,
         available_spare=100,
         data_units_read=-(-usage.bytes_read // 512_000),
         data_units_written=-(-usage.bytes_written // 512_000),

@@ -46,6 +46,7 @@ class Queue:
         active: the commands that have no answer yet, by id.
         parked: those among them whose answer a plan keeps back.
         heard: when the last command came.
+        last_connect: when the last Connect came, or else the connection.
     """
 
     def __init__(self, server: Server, queue_id: int, depth: int, link: Link) -> None:
@@ -59,7 +60,7 @@ class Queue:
         self.execute: Callable[[Task], None] = fabrics.refuse_before_connect
         self.flow_control = True
         self.consumed = 0
-        self.heard = monotonic()
+        self.heard = self.last_connect = monotonic()
         self.active: dict[int, Task] = {}
         self.parked: dict[Plan, Task] = {}
 
@@ -86,7 +87,7 @@ class Queue:
             task.entry = entry = [raw, self.origin, self.heard, None]
             record(entry)
             try:
-                if active.setdefault(command_id, task) is not task:
+                if active.setdefault(command_id, task) is not task and not self._supersedes(task):
                     self._refuse_conflict(task)
                 elif rules.commands and opcode in rules.opcodes and self._preempted(task):
                     pass
@@ -103,6 +104,16 @@ class Queue:
             if (unflushed := unflushed + 1) == _COMMANDS_A_DOORBELL:
                 link.flush()
                 unflushed = 0
+
+    def _supersedes(self, task: Task) -> bool:
+        """SPDK's host forgets its event requests when it detaches, and uses their ids again."""
+        first = self.active[task.command_id]
+        if self.controller is None or first not in self.controller.event_requests:
+            return False
+        self.controller.event_requests.remove(first)
+        self.take_back(first)
+        self.active[task.command_id] = task
+        return True
 
     def _refuse_conflict(self, task: Task) -> None:
         first, self.active[task.command_id] = self.active[task.command_id], task

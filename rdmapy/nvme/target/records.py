@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rdmapy.nvme.wire.cm import CMRequest
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.describe import describe_command
-from rdmapy.nvme.wire.status import Status
+from rdmapy.nvme.wire.status import Status, answer_to
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,5 +76,5 @@ def decode(entry: Entry) -> SeenCommand:
     raw, origin, time, status = entry
     command = Command.unpack(raw)
     if status is not None:
-        status = Status(status & 0x7FF).for_opcode(command.opcode)
+        status = answer_to(command, status & 0x7FF)
     return SeenCommand(command=command, time=time, status=status, **origin._asdict())

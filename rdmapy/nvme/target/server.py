@@ -9,6 +9,7 @@ import functools
 import logging
 import threading
 import time
+import weakref
 from typing import TYPE_CHECKING
 
 from rdmapy._base.event_loop import EventLoop
@@ -29,13 +30,15 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rdmapy.nvme.target")
 
 _NO_RESOURCES = CMReject(status=CMStatus.NO_RESOURCES).pack()
+# How long a queue with no controller keeps its place when another asks for that.
+_CONNECT_SECONDS = 5
 
 
-def _report(rules: RuleBook, error: Exception) -> None:
+def _report(rules: RuleBook, server: weakref.ref[Server], error: Exception) -> None:
     """A connection may fail. Anything else is a fault of ours, which the test must hear of."""
     if not isinstance(error, RdmaError):
         rules.record_failure(error)
-    elif not rules.closed:
+    elif not rules.closed and (running := server()) and not running.loop.stopping:
         _log.warning("a connection to the target failed: %s", error)
 
 
@@ -54,11 +57,13 @@ class Server:
     ) -> None:
         self.catalog, self.rules, self.commands = catalog, rules, commands
         self.controllers: dict[tuple[str, int], Controller] = {}
-        self.loop = EventLoop("rdmapy-nvme-target", functools.partial(_report, rules))
+        self.loop = EventLoop(
+            "rdmapy-nvme-target", functools.partial(_report, rules, weakref.ref(self))
+        )
         # A host may have its answer before that is recorded, so readers wait for this.
         self.answering = threading.RLock()
         self._requests = requests
-        self._links: dict[RdmaLink, None] = {}
+        self._links: dict[RdmaLink, Queue] = {}
         self._port_number = 0
         self._start_error: BaseException | None = None
         self._starting = threading.Lock()
@@ -158,9 +163,20 @@ class Server:
             CMStatus.INVALID_HOST_SQ_SIZE: not 0 < asked.host_sq_size < depth,
             CMStatus.INVALID_HOST_RQ_SIZE: asked.host_rq_size < asked.host_sq_size,
             CMStatus.INVALID_IRD: not request.allows_reads,
-            CMStatus.NO_RESOURCES: self.connections >= limits.max_connections,
         }
-        return next((status for status, found in faults.items() if found), None)
+        fault = next((status for status, found in faults.items() if found), None)
+        return fault or (None if self._make_room() else CMStatus.NO_RESOURCES)
+
+    def _make_room(self) -> bool:
+        if self.connections < self.catalog.limits.max_connections:
+            return True
+        overdue = time.monotonic() - _CONNECT_SECONDS
+        for link, queue in self._links.items():
+            if queue.controller is None and queue.last_connect <= overdue and link.ended is None:
+                link.end(f"it sent no Connect for {_CONNECT_SECONDS} s, and its place was needed")
+                link.close()  # now, since its memory may be needed too
+                return True
+        return False
 
     @property
     def connections(self) -> int:
@@ -176,5 +192,5 @@ class Server:
             del self._links[link]
             queue.close()
 
-        self._links[link] = None
+        self._links[link] = queue
         link.start(queue.serve, forget)

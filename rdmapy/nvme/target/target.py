@@ -20,6 +20,7 @@ from rdmapy.nvme.target.catalog import (
     TargetNamespace,
     check_hosts,
 )
+from rdmapy.nvme.target.controller_ids import ControllerIds
 from rdmapy.nvme.target.match import CommandMatch
 from rdmapy.nvme.target.pages import discovery_entry
 from rdmapy.nvme.target.records import Entry, SeenCommand, SeenRequest, decode
@@ -57,6 +58,8 @@ class Target(Resource):
         max_queue_depth: the most entries in an I/O queue. A host keeps one of them empty.
         max_io_queues: the most I/O queues of a controller.
         max_connections: the most queues of all hosts together.
+        first_controller_id: where controller ids begin. Targets with one NQN need ids that differ,
+            which within one process they have anyway.
         history: how many of the latest requests and commands it remembers.
 
     Attributes:
@@ -80,6 +83,7 @@ class Target(Resource):
         max_queue_depth: int = 128,
         max_io_queues: int = 64,
         max_connections: int = 256,
+        first_controller_id: int = 1,
         history: int = 10_000,
     ) -> None:
         if not instance("address", address, str):
@@ -91,11 +95,12 @@ class Target(Resource):
             max_queue_depth=max_queue_depth,
             max_io_queues=max_io_queues,
             max_connections=max_connections,
+            first_controller_id=first_controller_id,
         )
         history = unsigned("history", history, 31)
         self._requests: collections.deque[SeenRequest] = collections.deque(maxlen=history)
         self._commands: collections.deque[Entry] = collections.deque(maxlen=history)
-        self._catalog = Catalog(limits)
+        self._catalog = catalog = Catalog(limits)
         self._core = self._rules = rules = RuleBook()
         self._servers: list[Server] = []  # the one that runs, if any
         servers = self._servers
@@ -104,6 +109,8 @@ class Target(Resource):
             rules.close()
             for server in servers:
                 server.loop.stop()
+            for each in list(catalog.subsystems.values()):
+                each.controller_ids = ControllerIds()  # so that a later target starts afresh
 
         self._handle = Handle("NVMe target", shut_down)
         try:

@@ -11,7 +11,11 @@ from rdmapy.nvme.wire.snapshot import Register
 
 # Bits of OAES in Identify Controller, and of the asynchronous event configuration feature.
 NAMESPACE_CHANGE_NOTICES = 1 << 8
+FIRMWARE_ACTIVATION_NOTICES = 1 << 9
+ANA_CHANGE_NOTICES = 1 << 11
 DISCOVERY_CHANGE_NOTICES = 1 << 31
+# Of that feature too, and of the critical warnings in the SMART log.
+TEMPERATURE_WARNING = 1 << 1
 
 _DWORD = 0xFFFF_FFFF
 _RETAIN_EVENT = 1 << 15
@@ -192,5 +196,6 @@ class AsyncEvent(Register, size=4):
     log_page: LogPage = enumerated(LogPage, 2, 1)
 
 
+TEMPERATURE_CROSSED = AsyncEvent(type=1, information=0x01, log_page=LogPage.SMART)
 NAMESPACES_CHANGED = AsyncEvent(type=2, information=0x00, log_page=LogPage.CHANGED_NAMESPACES)
 DISCOVERY_CHANGED = AsyncEvent(type=2, information=0xF0, log_page=LogPage.DISCOVERY)

@@ -8,15 +8,13 @@ from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.connect import ConnectCommand, field_at_fault
 from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, IOOpcode, command_name
 from rdmapy.nvme.wire.properties import parse_property
-from rdmapy.nvme.wire.status import Status
+from rdmapy.nvme.wire.status import Status, answer_to
 
 BLOCK_OPCODES = frozenset({
     IOOpcode.READ, IOOpcode.WRITE, IOOpcode.COMPARE, IOOpcode.VERIFY, IOOpcode.WRITE_ZEROES,
     IOOpcode.WRITE_UNCORRECTABLE,
 })  # fmt: skip
 """The I/O opcodes for which `Command.lba` and `Command.blocks` mean something."""
-
-_BLAMING_STATUSES = (Status.CONNECT_INVALID_PARAMETERS, Status.CONNECT_INVALID_HOST)
 
 
 def describe_command(command: Command, *, admin: bool) -> str:
@@ -31,7 +29,7 @@ def describe_command(command: Command, *, admin: bool) -> str:
 
 def describe_status(command: Command, completion: Completion) -> str:
     """Such as "status 0x182 (connect invalid parameters: subsystem_nqn), do not retry"."""
-    status = Status(completion.status).for_opcode(command.opcode)
+    status = answer_to(command, completion.status)
     field = blamed_field(command, completion)
     words = f"status {int(status):#05x} ({status.text}{f': {field}' if field else ''})"
     return f"{words}, do not retry" if completion.do_not_retry else words
@@ -39,7 +37,11 @@ def describe_status(command: Command, completion: Completion) -> str:
 
 def blamed_field(command: Command, completion: Completion) -> str | None:
     """The field at fault, if `command` is a Connect and its refusal names one."""
-    if command.fabrics_type == FabricsType.CONNECT and completion.status in _BLAMING_STATUSES:
+    if command.fabrics_type != FabricsType.CONNECT:
+        return None
+    if completion.status == Status.CONNECT_INVALID_HOST:
+        return "host_nqn"  # Linux points at it, and SPDK at nothing
+    if completion.status == Status.CONNECT_INVALID_PARAMETERS:
         return field_at_fault(completion.result)
     return None
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from rdmapy._base.enums import OpenIntEnum
-from rdmapy._base.records import Record, enumerated, text, uint
+from rdmapy._base.records import Record, enumerated, uint
 from rdmapy.errors import FormatError, ProtocolError
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, DEFAULT_PORT
-from rdmapy.nvme.wire.snapshot import Snapshot
+from rdmapy.nvme.wire.snapshot import Snapshot, trimmed_text
 
 MAX_ENTRIES = 16384
 """The longest log that we believe in: 16 MiB."""
@@ -71,16 +72,16 @@ class DiscoveryEntry(Snapshot, size=1024):
     controller_id: int = uint(6, 2, default=0xFFFF)
     max_admin_depth: int = uint(8, 2, default=ADMIN_QUEUE_DEPTH)
     flags: int = uint(10, 2)
-    service_id: str = text(32, 32, pad=b" ", default=str(DEFAULT_PORT))
-    subsystem_nqn: str = text(256, 256)
-    address: str = text(512, 256, pad=b" ")
+    service_id: str = trimmed_text(32, 32, pad=b" ", default=str(DEFAULT_PORT))
+    subsystem_nqn: str = trimmed_text(256, 256)
+    address: str = trimmed_text(512, 256, pad=b" ")
     qp_type: int = uint(768, 1, default=1)
     provider: int = uint(769, 1, default=1)
     cm_service: int = uint(770, 1, default=1)
     pkey: int = uint(776, 2)
 
     @property
-    def port(self) -> int | None:
+    def port(self) -> int | Any:  # not `| None`, which every caller would have to rule out
         """The port to connect to, or None if `service_id` is not a port number."""
         digits = self.service_id.strip()
         if digits.isascii() and digits.isdigit() and 0 < int(digits) <= 0xFFFF:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from rdmapy._base.records import Record, converted, nested, octets, text, uint
 from rdmapy.errors import ProtocolError
 from rdmapy.nvme.wire.properties import Capabilities, Version
-from rdmapy.nvme.wire.snapshot import Snapshot
+from rdmapy.nvme.wire.snapshot import Snapshot, trimmed_text
 
 IDENTIFY_SIZE = 4096
 
@@ -18,6 +18,7 @@ CNTRLTYPE_IO = 1
 CNTRLTYPE_DISCOVERY = 2
 CTRATT_128_BIT_HOST_ID = 1 << 0
 CTRATT_TRAFFIC_KEEPS_ALIVE = 1 << 6
+DLFEAT_WRITE_ZEROES_DEALLOCATES = 1 << 3
 LPA_OFFSETS = 1 << 2
 NMIC_SHARED = 1 << 0
 NSATTR_WRITE_PROTECTED = 1 << 0
@@ -31,6 +32,7 @@ VWC_PRESENT = 1 << 0
 
 _CAPSULE_UNIT = 16
 _COMMAND_UNITS = 4
+_KAS_UNIT_MS = 100
 # From 512 bytes to the largest block that a keyed SGL's 24-bit length can carry.
 _BLOCK_SHIFTS = range(9, 24)
 
@@ -94,7 +96,7 @@ class ControllerInfo(Snapshot, size=IDENTIFY_SIZE):
     acwu: int = uint(532, 2)
     sgls: int = uint(536, 4, default=SGLS_SUPPORTED | SGLS_KEYED)
     mnan: int = uint(540, 4)
-    subsystem_nqn: str = text(768, 256)
+    subsystem_nqn: str = trimmed_text(768, 256)
     ioccsz: int = uint(1792, 4, default=_COMMAND_UNITS)
     iorcsz: int = uint(1796, 4, default=1)
     icdoff: int = uint(1800, 2)
@@ -114,6 +116,12 @@ class ControllerInfo(Snapshot, size=IDENTIFY_SIZE):
 def capsule_units(in_capsule_size: int) -> int:
     """The `ioccsz` of a controller that takes `in_capsule_size` bytes with a command."""
     return _COMMAND_UNITS + in_capsule_size // _CAPSULE_UNIT
+
+
+def keep_alive_in_force(milliseconds: int, kas: int) -> int:
+    """A controller rounds the time that it is given up to its granularity."""
+    step = kas * _KAS_UNIT_MS or 1
+    return -(-milliseconds // step) * step
 
 
 def transfer_limit(info: ControllerInfo, capabilities: Capabilities, *, ceiling: int) -> int:

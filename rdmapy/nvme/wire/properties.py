@@ -57,6 +57,13 @@ class Capabilities(Register, size=8):
         return 4096 << self.mpsmin
 
 
+class ReadyTimeouts(Register, size=4):
+    """CRTO, in half seconds. A controller has it if `Capabilities.crms` is not 0."""
+
+    with_media: int = uint(0, 2)
+    without_media: int = uint(2, 2)
+
+
 class Configuration(Register, size=4):
     """CC. The defaults are those of the NVM command set.
 

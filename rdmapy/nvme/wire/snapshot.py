@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rdmapy._base.records import Record
+from rdmapy._base.records import Record, converted
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+def trimmed_text(offset: int, size: int, *, pad: bytes = b"\0", default: str = "") -> str:
+    """A name or an address. Controllers pad these with spaces or NULs, whichever is specified."""
+    return converted(
+        offset,
+        size,
+        decode=lambda data: data.partition(b"\0")[0].strip(b" ").decode(errors="backslashreplace"),
+        encode=lambda value: str.encode(value).ljust(size, pad),
+        default=default,
+    )
 
 
 class Snapshot(Record, byte_order="little"):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from rdmapy._base.enums import OpenIntEnum
-from rdmapy.nvme.wire.opcodes import AdminOpcode
+from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType
+
+_ACRONYMS = ("ana", "cmb", "fdp", "pmr", "prp", "zrwa")
 
 
 class Status(OpenIntEnum):
@@ -50,11 +53,18 @@ class Status(OpenIntEnum):
     TRANSIENT_TRANSPORT_ERROR = 0x022
     PROHIBITED_BY_LOCKDOWN = 0x023
     MEDIA_NOT_READY = 0x024
+    FDP_DISABLED = 0x029
+    INVALID_PLACEMENT_HANDLE_LIST = 0x02A
     LBA_OUT_OF_RANGE = 0x080
     CAPACITY_EXCEEDED = 0x081
     NAMESPACE_NOT_READY = 0x082
     RESERVATION_CONFLICT = 0x083
     FORMAT_IN_PROGRESS = 0x084
+    INVALID_VALUE_SIZE = 0x085
+    INVALID_KEY_SIZE = 0x086
+    KEY_DOES_NOT_EXIST = 0x087
+    UNRECOVERED_ERROR = 0x088
+    KEY_EXISTS = 0x089
 
     # Specific to an admin command
     INVALID_CQ = 0x100
@@ -118,6 +128,18 @@ class Status(OpenIntEnum):
     WRITE_TO_READ_ONLY_RANGE = 0x182
     COMMAND_SIZE_LIMIT_EXCEEDED = 0x183
 
+    # Specific to a command for a zoned namespace
+    INVALID_ZONE_OPERATION = 0x1B6
+    ZRWA_RESOURCES_UNAVAILABLE = 0x1B7
+    ZONE_BOUNDARY_ERROR = 0x1B8
+    ZONE_IS_FULL = 0x1B9
+    ZONE_IS_READ_ONLY = 0x1BA
+    ZONE_IS_OFFLINE = 0x1BB
+    ZONE_INVALID_WRITE = 0x1BC
+    TOO_MANY_ACTIVE_ZONES = 0x1BD
+    TOO_MANY_OPEN_ZONES = 0x1BE
+    INVALID_ZONE_STATE_TRANSITION = 0x1BF
+
     # Media and data integrity
     WRITE_FAULT = 0x280
     UNRECOVERED_READ_ERROR = 0x281
@@ -151,20 +173,17 @@ class Status(OpenIntEnum):
     @property
     def text(self) -> str:
         """The name as words for a message, such as "LBA out of range"."""
-        if self.name not in Status.__members__:
+        if self.name.startswith("UNKNOWN_"):
             return "vendor-specific status" if self.type == 7 or self.code >= 0xC0 else "unknown"
         words = super().text.split()
-        return " ".join(w.upper() if w in ("ana", "cmb", "pmr", "prp") else w for w in words)
+        return " ".join(w.upper() if w in _ACRONYMS else w for w in words)
 
     def for_opcode(self, opcode: int) -> Status:
         """The same number, with the name that it has in answer to this opcode."""
         # The Fabrics statuses from 0x190 on also answer ordinary commands.
         if opcode == AdminOpcode.FABRICS or not 0x180 <= self < 0x190:
             return Status(int(self))
-        renamed = int.__new__(Status, self)
-        renamed._name_ = _IO_NAMES.get(self, f"UNKNOWN_{int(self)}")
-        renamed._value_ = int(self)
-        return renamed
+        return _renamed(self, _IO_NAMES.get(self, f"UNKNOWN_{int(self)}"))
 
     def __repr__(self) -> str:
         return f"<Status.{self.name}: {int(self):#05x}>"
@@ -173,3 +192,17 @@ class Status(OpenIntEnum):
 _IO_NAMES = {
     int(status): name for name, status in Status.__members__.items() if name != status.name
 }
+
+
+def answer_to(command: Command, number: int) -> Status:
+    """The status with the name that it has for `command`. SPDK gives 0x182 for a property too."""
+    status = Status(number).for_opcode(command.opcode)
+    if command.fabrics_type in (None, FabricsType.CONNECT) or "CONNECT_" not in status.name:
+        return status
+    return _renamed(status, status.name.removeprefix("CONNECT_"))
+
+
+def _renamed(status: Status, name: str) -> Status:
+    renamed = int.__new__(Status, status)
+    vars(renamed).update(_name_=name, _value_=int(status))
+    return renamed

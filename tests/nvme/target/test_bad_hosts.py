@@ -83,7 +83,7 @@ def test_a_bad_admin_connect_names_the_field_and_may_be_tried_again(target):
             ({"sq_size": 0}, (invalid, "sq_size")),
             ({"sq_size": 4}, (invalid, "sq_size")),
             ({"controller_id": 5}, (invalid, "controller_id")),
-            ({"host_nqn": ""}, (invalid, "host_nqn")),
+            ({"host_nqn": "two\nlines"}, (invalid, "host_nqn")),
         ]:
             assert refusal(queue.connect, nqn, **options) == answer, options
         assert refusal(queue.connect, "nqn.2026-12.test:missing") == (invalid, "subsystem_nqn")

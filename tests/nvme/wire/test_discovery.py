@@ -48,3 +48,9 @@ def test_an_absurd_header_is_a_protocol_error(fields):
 def test_a_log_shorter_than_its_count_is_refused():
     with pytest.raises(FormatError, match="needs 3072 bytes, but got 3071"):
         unpack_discovery_log(captured.DISCOVERY_LOG[:-1])
+
+
+def test_padding_is_no_part_of_a_name_or_an_address():
+    padded = DiscoveryEntry(subsystem_nqn="a b".ljust(256), address=" ::1 \0x", service_id=" 4420")
+    entry = DiscoveryEntry.unpack(padded.pack())
+    assert (entry.subsystem_nqn, entry.address, entry.service_id) == ("a b", "::1", "4420")

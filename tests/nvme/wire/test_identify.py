@@ -88,3 +88,8 @@ def test_the_upper_bits_of_the_format_index_count_only_with_more_than_16_formats
 def test_an_impossible_format_is_a_protocol_error(fields):
     with pytest.raises(ProtocolError, match="the namespace"):
         identify.format_in_use(NamespaceInfo(ncap=1, **fields))
+
+
+def test_padding_is_no_part_of_the_subsystems_name():
+    padded = ControllerInfo(subsystem_nqn="name".ljust(256))
+    assert ControllerInfo.unpack(padded.pack()).subsystem_nqn == "name"
