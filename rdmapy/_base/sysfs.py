@@ -65,6 +65,10 @@ class SysfsPort(NamedTuple):
         return self._read("phys_state").rpartition(" ")[2]
 
     @property
+    def rate_gbps(self) -> float:
+        return float(self._read("rate").partition(" ")[0] or 0)
+
+    @property
     def is_infiniband(self) -> bool:
         return self._read("link_layer") == "InfiniBand"
 

@@ -129,6 +129,7 @@ struct ibv_qp_attr {
 	...;
 };
 
+struct ibv_ece { uint32_t vendor_id; uint32_t options; ...; };
 struct ibv_srq_attr { uint32_t max_wr; uint32_t max_sge; uint32_t srq_limit; ...; };
 struct ibv_srq_init_attr { void *srq_context; struct ibv_srq_attr attr; ...; };
 
@@ -197,6 +198,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr);
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask);
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask,
 		 struct ibv_qp_init_attr *init_attr);
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece);
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece);
 int ibv_destroy_qp(struct ibv_qp *qp);
 int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);
 int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid);

@@ -40,6 +40,8 @@ struct rdma_conn_param {
 #define RDMA_UDP_QKEY ...
 #define RDMA_OPTION_ID ...
 #define RDMA_OPTION_ID_AFONLY ...
+#define RDMA_OPTION_ID_TOS ...
+#define RDMA_OPTION_ID_ACK_TIMEOUT ...
 
 struct rdma_event_channel *rdma_create_event_channel(void);
 void rdma_destroy_event_channel(struct rdma_event_channel *channel);
@@ -56,6 +58,8 @@ struct sockaddr *rdma_get_local_addr(struct rdma_cm_id *id);
 struct sockaddr *rdma_get_peer_addr(struct rdma_cm_id *id);
 
 int rdma_init_qp_attr(struct rdma_cm_id *id, struct ibv_qp_attr *attr, int *mask);
+int rdma_set_local_ece(struct rdma_cm_id *id, struct ibv_ece *ece);
+int rdma_get_remote_ece(struct rdma_cm_id *id, struct ibv_ece *ece);
 int rdma_listen(struct rdma_cm_id *id, int backlog);
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *param);
 int rdma_establish(struct rdma_cm_id *id);

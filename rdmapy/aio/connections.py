@@ -20,6 +20,7 @@ class Connection(ClosableFace[connection.Connection]):
     peer = shared(connection.Connection.peer)
     address = shared(connection.Connection.address)
     private_data = shared(connection.Connection.private_data)
+    traffic_class = shared(connection.Connection.traffic_class)
     connected = shared(connection.Connection.connected)
     pd = shared(connection.Connection.pd)
     qp = shared(connection.Connection.qp)

@@ -16,7 +16,6 @@ from rdmapy.errors import CompletionError, ProtocolError
 from rdmapy.measure.calling import Caller
 from rdmapy.measure.series import Statistics
 from rdmapy.verbs.batch import Batch
-from rdmapy.verbs.enums import Access
 from rdmapy.verbs.handle import quiet
 from rdmapy.verbs.requests import Read, Write
 
@@ -46,7 +45,7 @@ class Client(Caller):
         session = self._session
         self._remote = protocol.unpack_reply(session.name, session.private_data, self._largest)
         # On iWARP, the answer to a read is a write by the peer.
-        access = Access.REMOTE_WRITE if session.is_iwarp else Access.NONE
+        access = session.fabric.read_sink
         self._local = quiet(session.pd.allocate(self._largest, access))
 
     def verify(self, size: int) -> None:

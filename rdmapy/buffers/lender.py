@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rdmapy._base.checks import instance
 from rdmapy._base.core import core_of
-from rdmapy.verbs import registration
+from rdmapy.verbs import idle_memory
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle, Resource
@@ -44,7 +44,7 @@ class Lender(Resource):
         self._core = self._shelf = shelf = Shelf(f"buffer of the {name}")
 
         def destroy() -> None:
-            registration.caches.pop(shelf, None)
+            idle_memory.caches.pop(shelf, None)
             shelf.retire_all()
 
         self._handle = Handle(name, destroy, (core_of(pd).handle,), signal=shelf)
@@ -63,7 +63,7 @@ class Cache(Lender):
     def __init__(self, pd: ProtectionDomain, name: str) -> None:
         super().__init__(pd, name)
         self._misses = 0
-        registration.caches[self._shelf] = None
+        idle_memory.caches[self._shelf] = None
 
     @property
     def stats(self) -> CacheStats:

@@ -151,7 +151,9 @@ def _fault_of(ports: list[SysfsPort]) -> Diagnosis | None:
 def check_usable(address: Address, action: str, *, wildcard_ok: bool) -> None:
     """Refuse addresses that the kernel would accept and then fail on without saying why."""
     ip = address.ip
-    if ip.is_loopback or (ip.is_unspecified and not wildcard_ok):
+    # On InfiniBand the kernel takes a loopback address for the first active port.
+    unserved = ip.is_loopback and not any(port.is_infiniband for port in sysfs.ports())
+    if unserved or (ip.is_unspecified and not wildcard_ok):
         raise AddressError(
             f"cannot {action}: no RDMA device serves {ip}.\n{explain_usable_addresses()}",
             errno=errno.ENODEV,

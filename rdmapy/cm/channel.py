@@ -18,6 +18,7 @@ from rdmapy._native import check, error_number, ffi, lib
 from rdmapy.cm.addresses import create_event_channel
 from rdmapy.cm.events import CMEvent
 from rdmapy.cm.identifier import CMId
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.errors import ClosedError, TimedOut
 from rdmapy.verbs.handle import Handle, Resource, handle_of, quiet
 
@@ -107,14 +108,28 @@ class CMChannel(Resource):
         with self._handle as channel:
             return int(channel.fd)
 
-    def create_id(self, *, datagram: bool = False) -> CMId:
-        """An id for a reliable connection, or for datagram look-ups and multicast."""
+    def create_id(
+        self,
+        *,
+        datagram: bool = False,
+        traffic_class: int | None = None,
+        ack_timeout: int | None = None,
+    ) -> CMId:
+        """An id for a reliable connection, or for datagram look-ups and multicast.
+
+        `traffic_class` and `ack_timeout` are as for `connect`. The ids that requests bring to a
+        listening id inherit them.
+        """
+        options = PathOptions(traffic_class, ack_timeout)
+        if datagram and ack_timeout is not None:
+            raise ValueError("datagrams are not acknowledged, so leave out ack_timeout")
         token, space = lib.rp_new_token(), lib.RDMA_PS_UDP if datagram else lib.RDMA_PS_TCP
         self._core.ids[token] = cm_id = CMId(self, datagram)
         handle_of(cm_id).create(
             "create a CM id", lib.rp_create_cm_id, self._handle.pointer, token, space,
             destructor=lib.rdma_destroy_id,
         )  # fmt: skip
+        core_of(cm_id).choose(options)
         return cm_id
 
     @blocking

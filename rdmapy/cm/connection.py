@@ -102,6 +102,11 @@ class Connection(Resource):
         return self._session.private_data
 
     @property
+    def traffic_class(self) -> int | None:
+        """The TOS byte of this end's packets. None on iWARP, and on InfiniBand inside a subnet."""
+        return self._session.mailbox.core.traffic_class
+
+    @property
     def connected(self) -> bool:
         """False once either side has ended the connection. `recv` may still have messages."""
         return self._session.ended is None and not self._handle.closed
@@ -223,10 +228,12 @@ class Connection(Resource):
         self, opcode: Opcode, data: BytesLike | Buffer, remote: RemoteBuffer | None, deadline: float
     ) -> Exchange[None]:
         """In place, through the ring or through a copy from the cache, as `data` calls for."""
+        reads, sink = opcode is _READ, self._session.fabric.read_sink
         if isinstance(data, Buffer):
-            yield from self._perform(Encoded(opcode, data, remote), deadline, in_place=True)
-            return
-        reads = opcode is _READ
+            if not (reads and sink) or sink in data.access:
+                yield from self._perform(Encoded(opcode, data, remote), deadline, in_place=True)
+                return
+            data = data.view
         with byte_view("into" if reads else "data", data, writable=reads) as view:
             self._check_connected()
             if not reads and (work := self._sends.post(opcode, view, remote, SIGNALED)):
@@ -245,18 +252,18 @@ class Connection(Resource):
 
     def _try_to_register(self, view: memoryview, as_sink: bool) -> Buffer | None:
         """None for memory that cannot be pinned, or not all at once."""
+        access = Access.LOCAL_WRITE | self._session.fabric.read_sink if as_sink else Access.NONE
         with view[:] if as_sink else view.toreadonly() as exposed:
             try:
-                return self._session.pd.register(
-                    exposed, Access.LOCAL_WRITE if as_sink else Access.NONE
-                )
+                return self._session.pd.register(exposed, access)
             except RegistrationError:
                 return None
 
     def _copy(
         self, opcode: Opcode, view: memoryview, remote: RemoteBuffer | None, deadline: float
     ) -> Exchange[None]:
-        with self._buffers.acquire(len(view) or 1) as lease:
+        access = self._session.fabric.read_sink if opcode is _READ else Access.NONE
+        with self._buffers.acquire_sink(len(view) or 1, access) as lease:
             copy = lease[: len(view)]
             if opcode is not _READ:
                 copy.view[:] = view

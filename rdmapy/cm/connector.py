@@ -13,6 +13,7 @@ from rdmapy._base.waiting import Exchange, blocking, deadline_after, pause
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
 from rdmapy.cm.mailbox import Mailbox, resolve
 from rdmapy.cm.names import peer_addresses, try_each
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.session import QueueSizes, Session
 from rdmapy.cm.sockaddr import Address
@@ -41,6 +42,8 @@ def connect(
     pd: ProtectionDomain | None = None,
     wait_for_listener: bool = False,
     rejected_as: type[ConnectionRejected] = ConnectionRejected,
+    traffic_class: int | None = None,
+    ack_timeout: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Exchange[Connection]:
     """Connect to `host`, an IPv4 or IPv6 address or a name.
@@ -56,6 +59,10 @@ def connect(
         pd: a domain on the right device. Connections on one domain share their buffer pools.
         wait_for_listener: also try again while nothing listens on the port.
         rejected_as: a subclass whose `decode` reads a protocol's own reject data.
+        traffic_class: the whole TOS byte, which is four times the DSCP. The default is the host's.
+            The server answers in the same class, unless it has chosen one.
+        ack_timeout: a packet is sent again after 4.096 us times 2 to this power, or with 0 never.
+            The default is the kernel's.
 
     Raises:
         ConnectionRejected: the peer said no. Its `reason` tells why.
@@ -76,6 +83,8 @@ def connect(
         pd=pd,
         wait_for_listener=wait_for_listener,
         rejected_as=rejected_as,
+        traffic_class=traffic_class,
+        ack_timeout=ack_timeout,
     )
 
 
@@ -91,6 +100,8 @@ def dial(
     pd: ProtectionDomain | None = None,
     wait_for_listener: bool = False,
     rejected_as: type[ConnectionRejected] = ConnectionRejected,
+    traffic_class: int | None = None,
+    ack_timeout: int | None = None,
     **parameters: Any,
 ) -> Exchange[_T]:
     """Connect a session, and return what `prepare` made of it just before the request went out.
@@ -102,10 +113,11 @@ def dial(
     if pd is not None:
         handle_of(instance("pd", pd, ProtectionDomain)).check_open()
     data = check_private_data_early(private_data, "connect")
+    options = PathOptions(traffic_class, ack_timeout)
 
     def attempt(peer: Address, deadline: float) -> Exchange[_T]:
         owner: Mailbox | Session
-        owner = mailbox = yield from resolve(peer, source, deadline)
+        owner = mailbox = yield from resolve(peer, source, deadline, options=options)
         try:
             owner = session = Session(mailbox)
             session.set_up(pd, sizes)

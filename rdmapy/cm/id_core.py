@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import BytesLike
+from rdmapy._base.core import core_of
 from rdmapy._base.host import errno_error
-from rdmapy._base.sysfs import SysfsPort
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import deadline_after
 from rdmapy._native import Pointer, error_number, ffi, lib
 from rdmapy.cm import addresses, sockaddr
 from rdmapy.cm.events import CMEvent, CMEventType
+from rdmapy.cm.path_options import NO_OPTIONS, PathOptions
 from rdmapy.cm.private_data import check_private_data
 from rdmapy.cm.rejects import event_error, gave_up
 from rdmapy.cm.sockaddr import Address
@@ -22,6 +24,7 @@ from rdmapy.errors import VerbsError
 from rdmapy.verbs.context import device_name
 from rdmapy.verbs.device import Device
 from rdmapy.verbs.enums import QPState
+from rdmapy.verbs.fabric import ROCE, Fabric, fabric_of
 from rdmapy.verbs.handle import Handle
 from rdmapy.verbs.path import path_from_native
 from rdmapy.verbs.qp_core import QPCore
@@ -45,6 +48,7 @@ class IdCore:
     Attributes:
         called: the peer that it was resolved for.
         asked: the read depths of the request that brought it.
+        traffic_class: that of its queue pair's packets, once that is known.
         on_event: on the served channel, the service thread calls this with each event.
     """
 
@@ -55,6 +59,9 @@ class IdCore:
         self.called: Address | None = None
         self.asked = (0, 0)
         self.unanswered = False
+        self.options = NO_OPTIONS
+        self.traffic_class: int | None = None
+        self._fabric: Fabric | None = None
         self.on_event: Callable[[CMEvent], None] | None = None
         self.handle = Handle("CM id", None, (channel,))
 
@@ -79,16 +86,27 @@ class IdCore:
             return device_name(native.verbs.device)
 
     @property
-    def is_iwarp(self) -> bool:
+    def fabric(self) -> Fabric:
+        """RoCE until it has a port."""
         with self.handle as native:
-            verbs = native.verbs
-            return bool(verbs and verbs.device.transport_type == lib.IBV_TRANSPORT_IWARP)
+            if self._fabric is None and native.verbs and native.port_num:
+                with contextlib.suppress(VerbsError):  # the device has gone
+                    self._fabric = fabric_of(native.verbs, native.port_num)
+        return self._fabric or ROCE
 
-    @property
-    def is_infiniband(self) -> bool:
+    def choose(self, options: PathOptions) -> None:
+        """Before the route is resolved, or it listens."""
+        self.options = options
+        chosen = {
+            lib.RDMA_OPTION_ID_TOS: options.traffic_class,
+            lib.RDMA_OPTION_ID_ACK_TIMEOUT: options.ack_timeout,
+        }
         with self.handle as native:
-            port = native.port_num
-        return SysfsPort(self.device_name, port).is_infiniband
+            for name, value in chosen.items():
+                if value is not None:
+                    byte = ffi.new("uint8_t *", value)
+                    result = lib.rdma_set_option(native, lib.RDMA_OPTION_ID, name, byte, 1)
+                    self.check(result, "set the traffic class or the ACK timeout")
 
     def bind(self, address: Address) -> None:
         action = f"bind to {format_address(address.pair)}"
@@ -128,7 +146,7 @@ class IdCore:
             return bool(lib.rdma_init_qp_attr(native, attributes, ffi.new("int *")))
 
     def check_private_data(self, data: BytesLike, step: str) -> bytes:
-        return check_private_data(data, step, datagram=self.datagram, iwarp=self.is_iwarp)
+        return check_private_data(data, step, datagram=self.datagram, fabric=self.fabric)
 
     def check_device(self, name: str, device: Device) -> None:
         if device.name != self.device_name:
@@ -144,7 +162,8 @@ class IdCore:
         depths = copy.connection.responder_resources, copy.connection.initiator_depth
         if listener is not None:
             self.asked, self.unanswered = depths, not self.datagram
-        if self.qp is not None and kind == CMEventType.ESTABLISHED and self.is_iwarp:
+            self.options = core_of(listener).options
+        if self.qp is not None and kind == CMEventType.ESTABLISHED and not self.fabric.has_paths:
             self.qp.entered(QPState.RTS)  # there the kernel moves the queue pair
         elif self.qp is not None and kind in _ENDS_THE_QP and self.on_event is None:
             self.qp.fail(_ENDS_THE_QP[kind])
@@ -154,7 +173,7 @@ class IdCore:
             id=cm_id,
             listener=listener,
             status=status,
-            error=event_error(kind, status, data, peer, datagram=self.datagram),
+            error=event_error(kind, status, data, peer, datagram=self.datagram, fabric=self.fabric),
             private_data=data,
             responder_resources=depths[0],
             initiator_depth=depths[1],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import socket
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rdmapy._base.checks import BytesLike, instance, integer, unsigned
@@ -12,7 +13,7 @@ from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy._native import Pointer, error_number, ffi, lib
-from rdmapy.cm import names, sockaddr
+from rdmapy.cm import names, sockaddr, vendor_options
 from rdmapy.cm.events import CMEventType
 from rdmapy.cm.id_core import IdCore, milliseconds
 from rdmapy.cm.rejects import event_error, route_error
@@ -21,7 +22,7 @@ from rdmapy.verbs.device import Device, open_device
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import QPState, QPType
 from rdmapy.verbs.handle import Resource, handle_of, quiet
-from rdmapy.verbs.path import Path
+from rdmapy.verbs.path import Path, choose_gid
 from rdmapy.verbs.port import gid_from_native
 from rdmapy.verbs.queue_pair import SHORT_RNR_TIMER, QueuePair
 
@@ -79,10 +80,21 @@ class CMId(Resource):
                 lid=socket.ntohs(record.dlid),
                 service_level=record.sl & 0xF,
                 port=native.port_num,
+                source_gid_index=self._source_gid_index(native.port_num),
                 hop_limit=record.hop_limit or 1,
                 traffic_class=record.traffic_class,
                 flow_label=socket.ntohl(record.flow_label) & 0xFFFFF,
             )
+
+    def _source_gid_index(self, port: int) -> int | None:
+        """On RoCE the GID decides the VLAN, and one address may be on several."""
+        own = sockaddr.parse(*self._core.address)
+        if own is None or self._core.fabric.uses_lids:
+            return None
+        interface = sockaddr.interface_addresses().get(own._replace(port=0))
+        gids = core_of(self.device).port(port).gids
+        fitting = [gid for gid in gids if (gid.address, gid.interface) == (own.gid, interface)]
+        return choose_gid(fitting).index if fitting else None
 
     def bind(self, host: str, port: int = 0, *, timeout: float | None = 30) -> None:
         """Take a local address, given as for `listen`. "::" stands for every address.
@@ -111,7 +123,7 @@ class CMId(Resource):
             if not native.verbs or self._core.called is None:
                 raise ValueError("resolve the address before the route")
             if lib.rdma_resolve_route(native, milliseconds(timeout)):
-                raise route_error(error_number(-1), self._core.called.pair)
+                raise route_error(error_number(-1), self._core.called.pair, self._core.fabric)
 
     def create_qp(self, pd: ProtectionDomain, cq: CompletionQueue, **options: Any) -> QueuePair:
         """`pd.create_qp`, with the type, the port and the partition that this id needs."""
@@ -144,6 +156,7 @@ class CMId(Resource):
         with self._handle as native:
             if self._core.called is None:
                 raise ValueError("resolve the address and the route before connecting")
+            self._with_qp(vendor_options.offer)
             _log.debug("requesting a connection to %s", format_address(self._core.called.pair))
             result = lib.rdma_connect(native, parameters)
         if result and error_number(result) == errno.ECONNREFUSED:  # Soft-iWARP connects at once
@@ -171,6 +184,7 @@ class CMId(Resource):
         parameters.rnr_retry_count = unsigned("rnr_retry", rnr_retry, 3)
         if not self._core.datagram:
             self._make_qp_ready(parameters)
+            self._with_qp(vendor_options.offer)
         _log.debug("accepting the request of %s", self._peer_name)
         with self._handle as native:
             # First, since a signal can come just after the call.
@@ -261,9 +275,26 @@ class CMId(Resource):
         responder = accepted.responder_resources if accepted else limits.max_responder_read_depth
         initiator = accepted.initiator_depth if accepted else limits.max_initiator_read_depth
         steps = [self._attributes_for(state) for state in (QPState.INIT, QPState.RTR, QPState.RTS)]
+        self._with_qp(vendor_options.adopt)
         for attributes, mask in steps:
+            self._apply_options(attributes, mask)
             attributes.max_dest_rd_atomic = min(attributes.max_dest_rd_atomic, responder)
             attributes.max_rd_atomic = min(attributes.max_rd_atomic, initiator)
             attributes.min_rnr_timer = SHORT_RNR_TIMER
             if mask:
                 self._core.qp.modify(attributes, mask)
+
+    def _apply_options(self, attributes: Pointer, mask: int) -> None:
+        """The kernel gives the accepting side the client's, whatever the listener has chosen."""
+        core, route = self._core, attributes.ah_attr.grh
+        if core.options.ack_timeout is not None:
+            attributes.timeout = core.options.ack_timeout
+        if core.options.traffic_class is not None:
+            route.traffic_class = core.options.traffic_class
+        if mask & lib.IBV_QP_AV and attributes.ah_attr.is_global:
+            core.traffic_class = route.traffic_class
+
+    def _with_qp(self, step: Callable[[Pointer, Pointer], None]) -> None:
+        if self._core.qp is not None:
+            with self._handle as native, self._core.qp.handle as qp:
+                step(native, qp)

@@ -14,8 +14,10 @@ from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, Signal, blocking, deadline_after
 from rdmapy.cm.channel import served_channel
 from rdmapy.cm.connection import DEFAULT_RECV_DEPTH, DEFAULT_RECV_SIZE, Connection, Receives
-from rdmapy.cm.events import CMEvent
+from rdmapy.cm.events import CMEvent, CMEventType
+from rdmapy.cm.identifier import CMId
 from rdmapy.cm.names import own_addresses
+from rdmapy.cm.path_options import NO_OPTIONS, PathOptions
 from rdmapy.cm.private_data import check_private_data_early
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.sockaddr import Address
@@ -27,7 +29,7 @@ from rdmapy.errors import (
     Unreachable,
 )
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.handle import Handle, Resource, quiet
+from rdmapy.verbs.handle import Handle, Resource, handle_of, quiet
 
 DEFAULT_BACKLOG = 1024
 # How long a client that does not confirm may keep the next one waiting.
@@ -38,15 +40,27 @@ _EVERY_ADDRESS = ("::", "0.0.0.0")  # IPv6 may be turned off
 class Backlog(Signal):
     """The inside of a listener, which the service thread fills."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, options: PathOptions) -> None:
         super().__init__()
-        self.limit = limit
+        self.limit, self._options = limit, options
+        self._id: CMId | None = None
         self.requests: collections.deque[ConnectRequest] = collections.deque()
         # Replied to by `accept` but not yet confirmed, with the time of the reply.
         self.unconfirmed: dict[Connection, float] = {}
         self.failure: RdmaError | None = None
         self.closed = False
         self.handle: Handle
+
+    def listen(self, address: Address) -> None:
+        self._id = cm_id = quiet(served_channel().create_id())
+        core = core_of(cm_id)
+        core.on_event = self.on_event
+        core.choose(self._options)
+        core.bind(address)
+        cm_id.listen()
+        self.address = address._replace(port=core.address[1])
+        if self.closed:
+            self.close()
 
     def check(self) -> None:
         self.handle.check_open()
@@ -58,7 +72,14 @@ class Backlog(Signal):
         return self.requests.popleft() if self.requests else None
 
     def on_event(self, event: CMEvent) -> None:
-        if event.listener is None:
+        if event.type == CMEventType.ADDRESS_CHANGE:
+            # After a bond's failover the id is tied to a port that no longer has the address.
+            event.id.close()
+            try:
+                self.listen(self.address)
+            except RdmaError as error:
+                self.failure = error
+        elif event.listener is None:
             self.failure = event.error or self.failure
         elif len(self.requests) < self.limit:
             self.requests.append(ConnectRequest(event))
@@ -74,6 +95,9 @@ class Backlog(Signal):
 
     def close(self) -> None:
         self.closed = True
+        if self._id is not None:
+            self._id.close()
+            self._id = None
         for request in self.requests.copy():
             request.close()
         self.requests.clear()
@@ -85,23 +109,14 @@ class Backlog(Signal):
 class Listener(Resource):
     """Made by `listen`. Closing it rejects the requests that wait, and leaves connections alone."""
 
-    def __init__(self, address: Address, backlog: int) -> None:
-        self._core = self._backlog = waiting = Backlog(backlog)
-        cm_id = quiet(served_channel().create_id())
-        core = core_of(cm_id)
-        core.on_event = waiting.on_event
-
-        def destroy() -> None:
-            cm_id.close()
-            waiting.close()
-
-        self._handle = waiting.handle = Handle("listener", destroy, None, signal=waiting)
+    def __init__(self, address: Address, backlog: int, options: PathOptions = NO_OPTIONS) -> None:
+        self._core = self._backlog = waiting = Backlog(backlog, options)
+        self._handle = waiting.handle = Handle("listener", waiting.close, None, signal=waiting)
         try:
-            self._handle.attach((core.handle,))
-            core.bind(address)
-            cm_id.listen()
-            self._address = cm_id.address or address.pair
-            self._handle.name = f"listener on {format_address(self._address)}"
+            self._handle.attach((handle_of(served_channel()),))
+            waiting.listen(address)
+            self._address = waiting.address.pair
+            self._handle.name = f"listener on {waiting.address}"
         except BaseException:
             self._handle.close()
             raise
@@ -207,25 +222,32 @@ def _has_gone(error: BaseException) -> bool:
 
 @blocking
 def listen(
-    host: str | None, port: int, *, backlog: int = DEFAULT_BACKLOG, timeout: float | None = 30
+    host: str | None,
+    port: int,
+    *,
+    backlog: int = DEFAULT_BACKLOG,
+    traffic_class: int | None = None,
+    ack_timeout: int | None = None,
+    timeout: float | None = 30,
 ) -> Exchange[Listener]:
     """Listen on `host`, or with None on every address. Port 0 picks a free port.
 
     `host` is an address, or an interface, a device or a name, which stand for their best address.
     Requests beyond `backlog` that you have not yet taken are rejected. `timeout` is for looking up
-    a name.
+    a name. `traffic_class` and `ack_timeout` are as for `connect`, and by default each client's.
 
     Raises:
         AddressError: the port is in use, or no RDMA device serves the address.
     """
     backlog = integer("backlog", backlog, 1, 1 << 20)
+    options = PathOptions(traffic_class, ack_timeout)
     deadline, addresses = deadline_after(timeout), list[Address]()
     for name in _EVERY_ADDRESS if host is None or host == "" else (host,):
         addresses += yield from own_addresses(name, port, deadline)
     for address in addresses[:-1]:
         try:
-            return Listener(address, backlog)
+            return Listener(address, backlog, options)
         except AddressError as error:
             if error.errno == errno.EADDRINUSE:
                 raise
-    return Listener(addresses[-1], backlog)
+    return Listener(addresses[-1], backlog, options)

@@ -13,6 +13,7 @@ from rdmapy.cm.channel import served_channel
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.identifier import CMId
 from rdmapy.cm.names import choose_source, peer_addresses, try_each
+from rdmapy.cm.path_options import NO_OPTIONS, PathOptions
 from rdmapy.cm.sockaddr import Address
 from rdmapy.errors import ConnectionRejected, TimedOut
 from rdmapy.verbs.handle import quiet
@@ -62,12 +63,18 @@ class Mailbox:
 
 
 def resolve(
-    peer: Address, source: str | None, deadline: float, *, datagram: bool = False
+    peer: Address,
+    source: str | None,
+    deadline: float,
+    *,
+    datagram: bool = False,
+    options: PathOptions = NO_OPTIONS,
 ) -> Exchange[Mailbox]:
     """A new id with its address and route resolved. The caller closes it."""
     name = str(peer)
     mailbox = Mailbox(served_channel().create_id(datagram=datagram))
     try:
+        mailbox.core.choose(options)
         if source is not None:
             local = yield from choose_source(source, peer, deadline)
             mailbox.core.bind(local)
@@ -83,7 +90,7 @@ def resolve(
             raise
         mailbox.id.resolve_route(timeout=_RESOLVE_SECONDS)
         late = f"the path to {name} was not found in time"
-        if mailbox.core.is_infiniband:
+        if mailbox.core.fabric.uses_lids:
             late += "; check the subnet manager"
         yield from mailbox.next_event(deadline, late)
     except BaseException:
@@ -93,7 +100,13 @@ def resolve(
 
 
 def resolve_host(
-    host: str, port: int, source: str | None, deadline: float, *, datagram: bool = False
+    host: str,
+    port: int,
+    source: str | None,
+    deadline: float,
+    *,
+    datagram: bool = False,
+    options: PathOptions = NO_OPTIONS,
 ) -> Exchange[Mailbox]:
     """`resolve` for the first address of `host` that RDMA reaches, for those who do not connect."""
     peers = yield from peer_addresses(host, port, deadline)
@@ -101,7 +114,7 @@ def resolve_host(
     def attempt(peer: Address, deadline: float) -> Exchange[Mailbox]:
         if len(peers) > 1:
             yield from _knock(peer, source, deadline)
-        return (yield from resolve(peer, source, deadline, datagram=datagram))
+        return (yield from resolve(peer, source, deadline, datagram=datagram, options=options))
 
     return (yield from try_each(peers, attempt, deadline))
 
@@ -110,6 +123,6 @@ def _knock(peer: Address, source: str | None, deadline: float) -> Exchange[None]
     """Ask for a port on which nothing can listen. The peer's kernel refuses, if it is there."""
     mailbox = yield from resolve(peer._replace(port=0), source, deadline, datagram=True)
     with contextlib.closing(mailbox), contextlib.suppress(ConnectionRejected):
-        if not mailbox.core.is_iwarp:  # which has no look-ups
+        if mailbox.core.fabric.has_datagrams:
             mailbox.id.connect()
             yield from mailbox.next_event(deadline, f"{peer.host} did not answer in time")

@@ -18,6 +18,7 @@ from rdmapy.errors import (
     Unreachable,
     VerbsError,
 )
+from rdmapy.verbs.fabric import ROCE, Fabric
 
 _SHORT_OF_RESOURCES = "The peer is short of resources. Try again later."
 _PATH = (
@@ -63,7 +64,13 @@ _LOOKUP_REASONS = {
 
 
 def event_error(
-    kind: CMEventType, status: int, data: bytes, peer: tuple[str, int], *, datagram: bool = False
+    kind: CMEventType,
+    status: int,
+    data: bytes,
+    peer: tuple[str, int],
+    *,
+    datagram: bool = False,
+    fabric: Fabric = ROCE,
 ) -> RdmaError | None:
     name, code = format_address(peer), abs(status)
     match kind:
@@ -76,7 +83,9 @@ def event_error(
             return _rejection(reason, status, data, peer, "look-up")
         case CMEventType.UNREACHABLE:
             return Unreachable(
-                f"{name} did not answer: {os.strerror(code)}.\n{SILENCE}", status=status, peer=peer
+                f"{name} did not answer: {os.strerror(code)}.\n{explain_silence(fabric)}",
+                status=status,
+                peer=peer,
             )
         case CMEventType.CONNECT_ERROR:
             why = "set-up failed" if status == -1 else os.strerror(code)
@@ -84,7 +93,7 @@ def event_error(
         case CMEventType.ADDRESS_ERROR:  # -1 is librdmacm's own failure, not EPERM
             return resolve_error(errno.ENODEV if status == -1 else code, peer)
         case CMEventType.ROUTE_ERROR:
-            return route_error(code, peer)
+            return route_error(code, peer, fabric)
         case CMEventType.MULTICAST_ERROR:
             return errno_error(VerbsError, code, "join or stay in the multicast group")
         case CMEventType.DEVICE_REMOVAL:
@@ -92,11 +101,12 @@ def event_error(
     return None
 
 
-SILENCE = (
-    "The host may be down or have no RDMA on that address, a firewall may drop UDP port 4791, "
-    "its listener may not be answering requests, or its MAC address may have changed since this "
-    "host learnt it (`ip neighbour`)."
-)
+def explain_silence(fabric: Fabric) -> str:
+    return (
+        f"The host may be down or have no RDMA on that address, {fabric.obstacle}, its listener "
+        "may not be answering requests, or its MAC address may have changed since this host learnt "
+        "it (`ip neighbour`)."
+    )
 
 
 def gave_up(client: tuple[str, int]) -> ConnectionRejected:
@@ -104,12 +114,9 @@ def gave_up(client: tuple[str, int]) -> ConnectionRejected:
     return _rejection(Reason.TIMEOUT, Reason.TIMEOUT.value, b"", client, "connection")
 
 
-def route_error(code: int, peer: tuple[str, int]) -> RouteError:
-    advice = (
-        "On InfiniBand, check the subnet manager and that both ports share a partition. "
-        "On RoCE, check that the interface is up and its MTU is at least 1280."
-    )
-    return errno_error(RouteError, code, f"find a path to {format_address(peer)}", advice)
+def route_error(code: int, peer: tuple[str, int], fabric: Fabric) -> RouteError:
+    action = f"find a path to {format_address(peer)}"
+    return errno_error(RouteError, code, action, fabric.path_advice)
 
 
 def _refused_by_program(data: bytes) -> str:
@@ -136,7 +143,7 @@ def _rejection(
 
 def _iwarp_rejection(status: int, data: bytes, peer: tuple[str, int]) -> ConnectionRejected:
     # A closed TCP port and a refusal without data look the same.
-    by_program = status == -errno.ECONNREFUSED and bool(data)
+    by_program = bool(data)  # Soft-iWARP reports a reject as a reset
     advice = (
         _refused_by_program(data)
         if by_program

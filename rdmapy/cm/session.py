@@ -21,7 +21,7 @@ from rdmapy.cm import shared_buffers, sockaddr
 from rdmapy.cm.addresses import describe_change
 from rdmapy.cm.events import CMEvent, CMEventType
 from rdmapy.cm.mailbox import Mailbox
-from rdmapy.cm.rejects import SILENCE
+from rdmapy.cm.rejects import explain_silence
 from rdmapy.errors import (
     ClosedError,
     CompletionError,
@@ -81,7 +81,7 @@ class Session:
 
     def set_up(self, pd: ProtectionDomain | None, sizes: QueueSizes) -> None:
         cm_id = self.mailbox.core
-        self.peer, self.address, self.is_iwarp = cm_id.peer, cm_id.address, cm_id.is_iwarp
+        self.peer, self.address, self.fabric = cm_id.peer, cm_id.address, cm_id.fabric
         self.name = format_address(self.peer)
         self.handle.name = f"connection to {self.name}"
         given = pd is not None
@@ -118,7 +118,8 @@ class Session:
         """The client's half of the handshake, with the arguments of `CMId.connect`."""
         cm_id = self.mailbox.id
         cm_id.connect(self.qp, **parameters)
-        late = f"{self.name} did not answer the connection request in time.\n{SILENCE}"
+        late = f"{self.name} did not answer the connection request in time.\n"
+        late += explain_silence(self.fabric)
         reply = yield from self.mailbox.next_event(deadline, late)
         self.private_data = reply.private_data
         if reply.type == CMEventType.CONNECT_RESPONSE:
@@ -241,7 +242,7 @@ class Session:
             local, asked = sockaddr.parse(*self.address), self.qp.query()
             if local and (change := describe_change(local)):
                 return change
-            if (mtu := self.pd.device.port(asked.port).mtu) < (asked.path_mtu or 0):
+            if (mtu := core_of(self.pd.device).port(asked.port).mtu) < (asked.path_mtu or 0):
                 return f"its MTU is {asked.path_mtu}, while that of the local port is {mtu}"
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
+from rdmapy.verbs.enums import Access
 from rdmapy.verbs.handle import Handle, handle_of, quiet
 
 _MAX_IDLE_BYTES = 16 << 20
@@ -22,14 +23,26 @@ class SharedBuffers:
     def __init__(self, pd: ProtectionDomain) -> None:
         self._pd = pd
         self._cache = quiet(BufferCache(pd, max_idle_bytes=_MAX_IDLE_BYTES))
+        self._sinks: BufferCache | None = None
         self.users: dict[Handle, None] = {}
         self.owns_domain = False
 
     def acquire(self, size: int) -> Buffer:
         return quiet(self._cache.acquire(size))
 
+    def acquire_sink(self, size: int, access: Access) -> Buffer:
+        """For a read. Where that takes remote access, it must not share memory with the rings."""
+        if not access:
+            return self.acquire(size)
+        if self._sinks is None:
+            made = quiet(BufferCache(self._pd, max_idle_bytes=_MAX_IDLE_BYTES, access=access))
+            self._sinks = self._sinks or made  # another thread may be first
+        return quiet(self._sinks.acquire(size))
+
     def close(self) -> None:
         self._cache.close()
+        if self._sinks is not None:
+            self._sinks.close()
         if self.owns_domain:
             device = self._pd.device
             self._pd.close()

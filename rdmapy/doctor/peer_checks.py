@@ -34,7 +34,7 @@ def check_peer(host: str, source: str | None, timeout: float) -> Iterator[Findin
         cm_id = mailbox.id
         (peer, _), (local, _) = cm_id.peer or (host, 0), cm_id.address or ("", 0)
         device = core_of(cm_id).device_name
-        path = None if core_of(cm_id).is_iwarp else cm_id.path
+        path = cm_id.path if core_of(cm_id).fabric.has_paths else None
     finally:
         mailbox.close()
     name = peer if peer == host else f"{host} ({peer})"

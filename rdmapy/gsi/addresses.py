@@ -11,9 +11,11 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import TypeAlias, TypeVar
 
 from rdmapy._base.checks import integer
+from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, Signal
 from rdmapy.cm import sockaddr
 from rdmapy.cm.mailbox import resolve_host
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.errors import AddressError, TimedOut
 from rdmapy.gsi import path_query
 from rdmapy.gsi.records import GSI_QKEY, GSI_QP, Message
@@ -70,8 +72,9 @@ def direct_path(address: Address, port: Port) -> Path | None:
 class AddressBook:
     """Takes no lock. Forgetting an entry only drops it, as another thread may be about to send."""
 
-    def __init__(self, pd: ProtectionDomain, port: int, qkey: int) -> None:
+    def __init__(self, pd: ProtectionDomain, port: int, qkey: int, traffic_class: int) -> None:
         self._pd, self._port, self._qkey = pd, port, qkey
+        self._traffic_class = traffic_class
         self._known: dict[tuple[Address, int], Route] = {}
         self._resolving: set[tuple[Address, int]] = set()
         self._resolved = Signal()
@@ -140,8 +143,9 @@ class AddressBook:
             path = yield from self._find_path(address, ask, deadline)
             if path.port not in (None, self._port):
                 raise ValueError(f"the path starts at port {path.port}, not at port {self._port}")
-            handle = self._pd.create_address_handle(dataclasses.replace(path, port=self._port))
-            quiet(handle)
+            marking = path.traffic_class or self._traffic_class
+            path = dataclasses.replace(path, port=self._port, traffic_class=marking)
+            handle = quiet(self._pd.create_address_handle(path))
             if len(self._known) >= _REMEMBERED:
                 self.forget_all()
             # Hardware puts the queue pair's own Q_Key in place of a controlled one: the same.
@@ -159,7 +163,7 @@ class AddressBook:
 
     def _find_path(self, address: Address, ask: Ask, deadline: float) -> Exchange[Path]:
         device = self._pd.device
-        port = device.port(self._port)
+        port = core_of(device).port(self._port)
         path = direct_path(address, port)
         if path is None:
             return (yield from self._ask_the_cm(str(address), deadline))
@@ -169,15 +173,15 @@ class AddressBook:
             raise ValueError(
                 "on InfiniBand only a port with the GSI Q_Key can look up a GID; give the LID too"
             )
-        gid, administrator = (
-            as_gid("gid", path.gid),
-            path_query.administrator(device.name, port.number),
-        )
+        gid = as_gid("gid", path.gid)
+        own_gid = port.gids[0].address if core_of(device).needs_gids(port.number) else None
+        administrator = path_query.administrator(device.name, port.number, own_gid)
         question = path_query.query(port.gids[0].address, gid)
         return path_query.path_in((yield from ask(administrator, question, deadline)).mad, gid)
 
     def _ask_the_cm(self, host: str, deadline: float) -> Exchange[Path]:
-        mailbox = yield from resolve_host(host, 0, None, deadline, datagram=True)
+        options = PathOptions(self._traffic_class or None)
+        mailbox = yield from resolve_host(host, 0, None, deadline, datagram=True, options=options)
         with contextlib.closing(mailbox):
             path, name = mailbox.id.path, mailbox.core.device_name
         if (name, path.port) != (self._pd.device.name, self._port):

@@ -13,6 +13,7 @@ from rdmapy.mad import Mad
 from rdmapy.verbs.path import Path
 
 _SUBNET_ADMINISTRATION, _VERSION, _GET, _PATH_RECORD = 0x03, 2, 0x01, 0x35
+_WELL_KNOWN_GUID = bytes.fromhex("0200000000000002")
 # The fields of the query that count: both GIDs, reversible, and the number of paths.
 _COMPONENTS = 1 << 2 | 1 << 3 | 1 << 11 | 1 << 12
 
@@ -67,7 +68,8 @@ def path_in(response: Mad, destination: IPv6Address) -> Path:
     )
 
 
-def administrator(device: str, port: int) -> Path:
+def administrator(device: str, port: int, own_gid: IPv6Address | None = None) -> Path:
+    """With `own_gid`, for a virtual function, the path has the administrator's GID too."""
     folder = pathlib.Path("/sys/class/infiniband", device, "ports", str(port))
     lid = level = 0
     with if_present(f"read {folder}"):
@@ -78,4 +80,5 @@ def administrator(device: str, port: int) -> Path:
             "Check that one runs, or give the LID.",
             errno=errno.ENETUNREACH,
         )
-    return Path(lid=lid, service_level=level)
+    gid = own_gid and IPv6Address(own_gid.packed[:8] + _WELL_KNOWN_GUID)
+    return Path(gid=gid, lid=lid, service_level=level)

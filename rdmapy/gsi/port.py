@@ -54,6 +54,7 @@ class GsiPort(Resource):
         pkey_table: for tests, returns the P_Keys by index in place of the port's own table.
         send_depth: the places in the send ring.
         recv_depth: the datagrams that can arrive while no call of this port is running.
+        traffic_class: the TOS byte of what it sends, unless the `Path` has one, as a reply's may.
 
     Raises:
         VerbsError: no queue pair at all could be made. See `failures` for when only some fail.
@@ -68,10 +69,13 @@ class GsiPort(Resource):
         pkey_table: Callable[[], Sequence[int]] | None = None,
         send_depth: int = DEFAULT_SEND_DEPTH,
         recv_depth: int = DEFAULT_RECV_DEPTH,
+        traffic_class: int = 0,
     ) -> None:
         limits, limit = instance("device", device, Device).limits, f"the limit of {device.name}"
-        if core_of(device).context.is_iwarp:
-            raise RdmaUnavailable(f"{device.name} is iWARP, which has no management datagrams")
+        if not (fabric := core_of(device).fabric(port)).has_datagrams:
+            raise RdmaUnavailable(
+                f"{device.name} is {fabric.name}, which has no management datagrams"
+            )
         if pkey_table is not None and not callable(pkey_table):
             raise TypeError("pkey_table must be a function that returns the table")
         port, qkey = core_of(device).choose_port(port), unsigned("qkey", qkey, 32)
@@ -79,6 +83,7 @@ class GsiPort(Resource):
         deepest = limits.max_srq_wr or limits.max_qp_wr
         recv_depth = integer("recv_depth", recv_depth, 1, deepest, limit=limit)
         self._device, self._port = device, port
+        self._traffic_class = unsigned("traffic_class", traffic_class, 8)
         self._read_table = pkey_table or (lambda: device.port(port).pkeys)
         self._refresh_is_due = False
         table = self._read_table()
@@ -96,7 +101,7 @@ class GsiPort(Resource):
     def _open(self, length: int, entries: dict[int, int], qkey: int) -> None:
         queues, listeners = self._queues, core_of(self._device).inbox.listeners
         queues.open(length)
-        self._addresses = AddressBook(queues.pd, self._port, qkey)
+        self._addresses = AddressBook(queues.pd, self._port, qkey, self._traffic_class)
         self._core = PortCore(queues, self._addresses)
         queues.on_close.insert(0, self._addresses.close)
         queues.on_close.append(functools.partial(listeners.pop, queues, None))

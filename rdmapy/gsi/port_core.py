@@ -7,6 +7,7 @@ import struct
 import time
 
 from rdmapy._base.checks import instance, unsigned
+from rdmapy._base.core import core_of
 from rdmapy._base.records import place_of
 from rdmapy._base.waiting import Exchange, run
 from rdmapy.errors import CompletionError, TimedOut
@@ -144,7 +145,7 @@ class PortCore:
 
     def _explain_silence(self, pkey: int) -> str:
         queues = self._queues
-        if (state := queues.pd.device.port(queues.port).state) != PortState.ACTIVE:
+        if (state := core_of(queues.pd.device).port(queues.port).state) != PortState.ACTIVE:
             return f"The state of {queues.name} is {state.name}."
         if not pkey & FULL_MEMBER:
             return "This port is a limited member, so it reaches only full members."

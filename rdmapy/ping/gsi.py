@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import errno
 import re
 import time
@@ -23,7 +22,7 @@ from rdmapy.mad import Mad
 from rdmapy.verbs.device import Device, list_devices, open_device
 from rdmapy.verbs.enums import LinkLayer, PortState
 from rdmapy.verbs.handle import quiet
-from rdmapy.verbs.path import Path, as_gid, choose_gid
+from rdmapy.verbs.path import Path, as_gid
 from rdmapy.verbs.port import Port
 
 if TYPE_CHECKING:
@@ -58,12 +57,8 @@ class GsiProbe:
                 with contextlib.closing(run(resolving)) as mailbox:
                     path, name = mailbox.id.path, mailbox.core.device_name
                     self.peer, _ = mailbox.id.peer or (host, 0)
-                    local, _ = mailbox.id.address or ("", 0)
                 device = stack.enter_context(open_device(name))
                 port = device.port(path.port)
-                if port.link_layer == LinkLayer.ETHERNET and port.gids:
-                    gid = choose_gid(port.gids, source=as_gid("source", local))
-                    path = dataclasses.replace(path, source_gid_index=gid.index)
                 self._to = path
             self.device = device.name
             self._port = _open_gsi_port(device, port.number)

@@ -14,7 +14,7 @@ from rdmapy.measure.serving import Server, Visit
 from rdmapy.ping import protocol
 from rdmapy.ping.memory import allocate
 from rdmapy.verbs.buffer import Buffer
-from rdmapy.verbs.enums import Access, SendFlags
+from rdmapy.verbs.enums import SendFlags
 from rdmapy.verbs.requests import encode_read, encode_write
 from rdmapy.verbs.work_queue import CLAIMED
 
@@ -37,13 +37,13 @@ class _Echo:
 
     def __init__(self, channel: Channel, visit: Visit) -> None:
         self._channel, self._visit = channel, visit
-        self._is_iwarp = channel.session.is_iwarp
+        self._fabric = channel.session.fabric
         self._memory: mmap.mmap
         self._buffer: Buffer | None = None
 
     def serve(self) -> None:
         channel, queue = self._channel, self._channel.session.queues.send
-        if self._is_iwarp:  # elsewhere the queue pair is ready even if the confirmation is lost
+        if not self._fabric.has_paths:  # otherwise it is ready even if the confirmation is lost
             run(channel.session.accepted(time.monotonic() + _CONFIRM_SECONDS))
         # Clients repeat their offers, so the requests are rebuilt only when something changes.
         last_source: object = None
@@ -74,15 +74,12 @@ class _Echo:
         if self._buffer is None or len(self._buffer) < size:
             if self._buffer is not None:
                 self._buffer.close()
-            # On iWARP, the answer to a read is a write by the peer.
-            access = Access.REMOTE_WRITE if self._is_iwarp else Access.NONE
+            access = self._fabric.read_sink
             self._memory, self._buffer = allocate(self._channel.session.pd, size, access)
         return self._buffer[:size]
 
 
 def _port_mtu(request: ConnectRequest) -> int:
-    try:
-        number = core_of(request).mailbox.id.path.port
-    except ValueError:  # iWARP has no paths
-        number = None
-    return request.device.port(number).mtu
+    with core_of(request).id.handle as native:
+        number = native.port_num
+    return core_of(request.device).port(number).mtu

@@ -13,8 +13,10 @@ import functools
 import logging
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from rdmapy._base import service, sysfs
 from rdmapy._base.descriptors import check_descriptors
@@ -28,6 +30,14 @@ from rdmapy.verbs.handle import Handle
 _log = logging.getLogger("rdmapy.verbs")
 _LOOKING = "look for RDMA devices"
 _MELLANOX = (0x02C9, 0x15B3)
+_SCATTER_TO_CQE = "MLX5_SCATTER_TO_CQE"
+_setting_variable = threading.RLock()
+os.register_at_fork(
+    before=_setting_variable.acquire,
+    after_in_parent=_setting_variable.release,
+    after_in_child=_setting_variable.release,
+)
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +60,20 @@ class DeviceLimits:
     has_windows: bool
 
 
-def _limits(attributes: Pointer) -> DeviceLimits:
+def _can_make_window(device: Handle) -> bool:
+    """Broadcom's adapters advertise windows that their provider cannot make."""
+    domain = Handle("protection domain", None, (device,))
+    try:
+        if not (pd := domain.try_create(lib.ibv_alloc_pd, (device.pointer,), lib.ibv_dealloc_pd)):
+            return True
+        window, arguments = Handle("memory window", None, (domain,)), (pd, lib.IBV_MW_TYPE_2)
+        made = window.try_create(lib.ibv_alloc_mw, arguments, lib.ibv_dealloc_mw)
+        return bool(made) or error_number(-1) == errno.ENOMEM
+    finally:
+        domain.close()
+
+
+def _limits(attributes: Pointer, device: Handle) -> DeviceLimits:
     type_2 = lib.IBV_DEVICE_MEM_WINDOW_TYPE_2A | lib.IBV_DEVICE_MEM_WINDOW_TYPE_2B
     return DeviceLimits(
         max_qps=attributes.max_qp,
@@ -66,7 +89,7 @@ def _limits(attributes: Pointer) -> DeviceLimits:
         max_srq_sge=min(attributes.max_srq_sge, lib.RP_MAX_BUFFERS),
         max_multicast_groups=attributes.max_mcast_grp,
         has_atomics=bool(attributes.atomic_cap),
-        has_windows=bool(attributes.device_cap_flags & type_2),
+        has_windows=bool(attributes.device_cap_flags & type_2) and _can_make_window(device),
     )
 
 
@@ -88,19 +111,30 @@ class Context:
             fd = context.async_fd
             attributes = ffi.new("struct ibv_device_attr *")
             check(lib.ibv_query_device(context, attributes), f"query {name}")
-            self.limits = _limits(attributes)
-            if attributes.vendor_id in _MELLANOX:
-                # Or the CPU copies small messages into their buffers, and crashes on GPU memory.
-                os.environ.setdefault("MLX5_SCATTER_TO_CQE", "0")
+            self.limits = _limits(attributes, self.handle)
+            self._is_mellanox = attributes.vendor_id in _MELLANOX
             self.port_count: int = attributes.phys_port_cnt
             self.guid = int.from_bytes(attributes.node_guid.to_bytes(8, sys.byteorder), "big")
             self.firmware: str = ffi.string(attributes.fw_ver).decode(errors="replace")
-            self.is_iwarp: bool = device.transport_type == lib.IBV_TRANSPORT_IWARP
             os.set_blocking(fd, False)
             service.watch(fd, functools.partial(_read_events, weakref.ref(self)))
         except BaseException:
             self.handle.close()
             raise
+
+    def while_creating_qp(self, create: Callable[[], _T]) -> _T:
+        """mlx5 has the CPU copy small messages into their buffers, which crashes on GPU memory.
+
+        Only a variable turns that off, and other libraries and child programs must not inherit it.
+        """
+        if not self._is_mellanox or _SCATTER_TO_CQE in os.environ:
+            return create()
+        with _setting_variable:
+            try:
+                os.putenv(_SCATTER_TO_CQE, "0")
+                return create()
+            finally:
+                os.unsetenv(_SCATTER_TO_CQE)
 
     def join(self, inbox: EventInbox) -> bool:
         usable = not self.handle.closed

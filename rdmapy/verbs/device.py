@@ -8,12 +8,14 @@ from rdmapy._base.checks import instance, integer
 from rdmapy._base.core import core_of
 from rdmapy._base.host import explain_no_active_port, explain_no_device
 from rdmapy._base.waiting import Exchange, blocking, deadline_after, until
+from rdmapy._native import lib
 from rdmapy.errors import RdmaUnavailable, TimedOut
 from rdmapy.verbs.completion_queue import CompletionQueue
 from rdmapy.verbs.context import Context, DeviceLimits, join_context, native_devices
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.enums import PortState
 from rdmapy.verbs.events import DeviceEvent, EventInbox
+from rdmapy.verbs.fabric import Fabric, fabric_of
 from rdmapy.verbs.handle import Handle, Resource
 from rdmapy.verbs.port import Port, query_attributes, query_port
 from rdmapy.verbs.tracker import Trackers
@@ -42,6 +44,20 @@ class DeviceCore:
                 state = query_attributes(context, number).state
             if state == PortState.ACTIVE:
                 yield number
+
+    def port(self, number: int | None) -> Port:
+        """Without its P_Keys."""
+        with self.handle as context:
+            return query_port(context, self.choose_port(number), with_pkeys=False)
+
+    def needs_gids(self, port: int) -> bool:
+        """Even on InfiniBand, a virtual function can send only with a global header."""
+        with self.handle as context:
+            return bool(query_attributes(context, port).flags & lib.IBV_QPF_GRH_REQUIRED)
+
+    def fabric(self, port: int | None = None) -> Fabric:
+        with self.handle as context:
+            return fabric_of(context, self.choose_port(port))
 
     def choose_port(self, number: int | None) -> int:
         count = self.context.port_count

@@ -105,8 +105,9 @@ class PortState(OpenIntEnum):
 
 
 class LinkLayer(OpenIntEnum):
-    """What a port is plugged into. RoCE and iWARP both run on Ethernet."""
+    """What a port is plugged into. RoCE and iWARP both run on Ethernet, and EFA names none."""
 
+    UNSPECIFIED = 0
     INFINIBAND = 1
     ETHERNET = 2
 

@@ -27,11 +27,13 @@ from rdmapy._base.host import errno_error, explain_locked_memory
 from rdmapy._base.waiting import Signal
 from rdmapy._native import Pointer, error_number, objects
 from rdmapy.errors import ClosedError, VerbsError
+from rdmapy.verbs import idle_memory
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _log = logging.getLogger("rdmapy.verbs")
+_EVICTED_FOR_A_TRY = 1 << 20
 _R = TypeVar("_R", bound="Resource")
 
 insist = objects.insist
@@ -77,14 +79,22 @@ class Handle(objects.HoldBase):
             _roots.add(self)
 
     def create(self, action: str, constructor: Any, *arguments: object, destructor: Any) -> Pointer:
-        """`try_create`, which on a failure closes the handle and raises VerbsError."""
-        if pointer := self.try_create(constructor, arguments, destructor):
-            return pointer
-        code = error_number(-1)
+        """`try_making_room`, which on a failure closes the handle and raises VerbsError."""
+        if not (code := self.try_making_room(constructor, arguments, destructor)):
+            return self.pointer
         self.close()
-        # An adapter's queues are pinned, and count towards the limit as regions do.
         advice = explain_locked_memory() if code == errno.ENOMEM else ""
         raise errno_error(VerbsError, code, action, advice)
+
+    def try_making_room(
+        self, constructor: Any, arguments: tuple[object, ...], destructor: Any
+    ) -> int:
+        """`try_create` for a queue, which an adapter pins like a region. Returns the errno."""
+        while not self.try_create(constructor, arguments, destructor):
+            code = error_number(-1)
+            if code != errno.ENOMEM or not idle_memory.evict(_EVICTED_FOR_A_TRY):
+                return code
+        return 0
 
     def check_open(self) -> None:
         if self.closed:

@@ -121,8 +121,9 @@ def path_to_native(path: Path, context: Pointer, default_port: int) -> Pointer:
     if link_layer_of(attributes) == LinkLayer.INFINIBAND and not path.lid:
         raise ValueError(f"port {port} is InfiniBand, where a path needs a LID")
     if path.gid is None:
-        if link_layer_of(attributes) == LinkLayer.ETHERNET:
-            raise ValueError(f"port {port} is on Ethernet, where a path needs a GID, not a LID")
+        if (layer := link_layer_of(attributes)) != LinkLayer.INFINIBAND:
+            medium = "on Ethernet" if layer == LinkLayer.ETHERNET else "not InfiniBand"
+            raise ValueError(f"port {port} is {medium}, where a path needs a GID, not a LID")
         if attributes.flags & lib.IBV_QPF_GRH_REQUIRED:
             raise ValueError(f"port {port} is a virtual function, where a path needs a GID too")
         return native

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import os
 import socket
 from ipaddress import IPv6Address
 
+from rdmapy._base.sysfs import SysfsPort
 from rdmapy._native import Pointer, check, ffi, lib
 from rdmapy.verbs.enums import GidType, LinkLayer, PortState
 from rdmapy.verbs.interfaces import interfaces
@@ -63,7 +65,9 @@ def mtu_bytes(code: int) -> int:
 
 
 def link_layer_of(attributes: Pointer) -> LinkLayer:
-    return LinkLayer(attributes.link_layer or LinkLayer.INFINIBAND)  # old drivers leave it out
+    if not attributes.link_layer and attributes.lid:  # old InfiniBand drivers leave it out
+        return LinkLayer.INFINIBAND
+    return LinkLayer(attributes.link_layer)
 
 
 def query_attributes(context: Pointer, number: int) -> Pointer:
@@ -115,19 +119,27 @@ def query_pkeys(context: Pointer, number: int) -> tuple[int, ...]:
     return tuple(pkeys)
 
 
-def query_port(context: Pointer, number: int) -> Port:
+def _rate(context: Pointer, number: int, attributes: Pointer) -> float:
+    if attributes.active_speed >= max(_LANE_GBPS):  # which stands for all that are faster, too
+        name = os.fsdecode(ffi.string(lib.ibv_get_device_name(context.device)))
+        if rate := SysfsPort(name, number).rate_gbps:
+            return rate
+    return _LANES.get(attributes.active_width, 0) * _LANE_GBPS.get(attributes.active_speed, 0)
+
+
+def query_port(context: Pointer, number: int, *, with_pkeys: bool = True) -> Port:
+    """On some adapters each P_Key is a firmware command."""
     attributes, gids = query_attributes(context, number), query_gids(context, number)
-    rate = _LANES.get(attributes.active_width, 0) * _LANE_GBPS.get(attributes.active_speed, 0)
     return Port(
         number=number,
         state=PortState(attributes.state),
         link_layer=link_layer_of(attributes),
         mtu=mtu_bytes(attributes.active_mtu),
         max_mtu=mtu_bytes(attributes.max_mtu),
-        rate_gbps=rate or None,
+        rate_gbps=_rate(context, number, attributes) or None,
         lid=attributes.lid,
         interface=next((gid.interface for gid in gids if gid.interface), None),
         max_message_size=attributes.max_msg_sz,
         gids=gids,
-        pkeys=query_pkeys(context, number),
+        pkeys=query_pkeys(context, number) if with_pkeys else (),
     )

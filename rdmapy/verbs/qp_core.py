@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import functools
+import time
 from typing import TYPE_CHECKING
 
 from rdmapy._base.host import errno_error, explain_locked_memory
@@ -19,7 +21,7 @@ from rdmapy.verbs.events import DeviceEvent
 from rdmapy.verbs.failures import Health
 from rdmapy.verbs.handle import Handle, Rank, insist
 from rdmapy.verbs.tracker import Tracker
-from rdmapy.verbs.transitions import query_mask, transition_error
+from rdmapy.verbs.transitions import DATAGRAM_ATTRIBUTES, query_mask, transition_error
 from rdmapy.verbs.work_queue import WorkQueue
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ _QP_FAILURES = {
     DeviceEventType.QP_REQUEST_ERROR: "the peer sent an invalid request",
     DeviceEventType.QP_ACCESS_ERROR: "the peer tried to reach memory that its key does not open",
 }
+# The longest that closing waits for an event which old Soft-RoCE never sends.
+_SECONDS_FOR_LAST_RECEIVE = 0.02
 # After these no completion will come, not even a flush.
 _SILENT_FAILURES = {
     DeviceEventType.CQ_ERROR: "its completion queue failed",
@@ -77,6 +81,7 @@ class QPCore:
         self._opcodes = sum(1 << opcode for opcode in opcodes)
         self._can_read = True
         self._halted = False
+        self._may_hold_shared_receive = False
         self.handle = Handle("queue pair", self._destroy, None, Rank.QUEUE_PAIR)
 
     def create(self, send_cq: Tracker, recv_cq: Tracker, wanted: QPCapacity) -> None:
@@ -100,11 +105,13 @@ class QPCore:
         attributes.send_cq, attributes.recv_cq = send_cq.handle.pointer, recv_cq.handle.pointer
         attributes.srq = self.shared.handle.pointer if self.shared else ffi.NULL
         arguments, inline = (self.domain.handle.pointer, attributes), wanted.max_inline_data
+        create = functools.partial(
+            self.handle.try_making_room, lib.ibv_create_qp, arguments, lib.ibv_destroy_qp
+        )
         while True:  # no query gives the largest inline size, so it is found by trying
             attributes.cap = {**vars(wanted), "max_inline_data": inline}
-            if self.handle.try_create(lib.ibv_create_qp, arguments, lib.ibv_destroy_qp):
+            if not (code := self._context.while_creating_qp(create)):
                 return int(attributes.cap.max_inline_data)
-            code = error_number(-1)
             if not inline or code not in (errno.EINVAL, errno.ENOMEM):
                 action = f"create a {self.kind.name} queue pair on {self._context.name}"
                 raise errno_error(VerbsError, code, action, _explain_refusal(code, wanted))
@@ -137,10 +144,11 @@ class QPCore:
 
     def query(self) -> Pointer:
         attributes = ffi.new("struct ibv_qp_attr *")
+        unused = ffi.new("struct ibv_qp_init_attr *")
         with self.handle as qp:
-            result = lib.ibv_query_qp(
-                qp, attributes, query_mask(), ffi.new("struct ibv_qp_init_attr *")
-            )
+            result = lib.ibv_query_qp(qp, attributes, query_mask(), unused)
+            if result and error_number(result) == errno.EOPNOTSUPP:  # EFA has only these
+                result = lib.ibv_query_qp(qp, attributes, query_mask(DATAGRAM_ATTRIBUTES), unused)
         check(result, f"query {self.name}")
         return attributes
 
@@ -182,10 +190,13 @@ class QPCore:
         elif state == QPState.RESET:
             health.stop("the queue pair was reset")
             self._flush()
-            send.failed = recv.failed = self._halted = False
+            send.failed = recv.failed = self._halted = self._may_hold_shared_receive = False
         elif state == QPState.INIT:
             health.first_error, health.reason = None, ""
             recv.opcodes = 1
+        elif state == QPState.RTR:
+            # A datagram has one packet, so only a connection can be halfway through a message.
+            self._may_hold_shared_receive = self.shared is not None and self.kind != QPType.UD
         elif state == QPState.RTS:
             # With a read depth of 0, a read would hold up the queue for ever.
             send.opcodes = self._opcodes if self._can_read else self._opcodes & ~_FETCHES
@@ -229,7 +240,27 @@ class QPCore:
             return
         if event.type in _QP_FAILURES:
             self._check_state(_QP_FAILURES[event.type])
+        self._note_last_receive(event)
         self._inbox.deliver(event)
+
+    def _note_last_receive(self, event: DeviceEvent) -> None:
+        if event.type == DeviceEventType.QP_LAST_RECEIVE_REACHED:
+            self._may_hold_shared_receive = False
+
+    def _await_last_receive(self) -> None:
+        """mlx5 discards the completions of a queue pair that is destroyed, shared receives too.
+
+        It reads the events itself, since this may be the service thread.
+        """
+        deadline = time.monotonic() + _SECONDS_FOR_LAST_RECEIVE
+        try:
+            self._context.targets[self._token] = self._note_last_receive
+            self._halt()
+            while self._may_hold_shared_receive and time.monotonic() < deadline:
+                with contextlib.suppress(ClosedError):
+                    self._context.read_events()
+        finally:
+            self._context.targets.pop(self._token, None)
 
     def _destroy(self) -> None:
         self._context.targets.pop(self._token, None)
@@ -251,7 +282,7 @@ class QPCore:
             group = ffi.new("union ibv_gid *", {"raw": gid})
             lib.ibv_detach_mcast(self.handle.pointer, group, lid)
         if self.shared is not None:
-            self._halt()  # a shared receive that it has taken would otherwise never finish
+            self._await_last_receive()
         for queue in self._queues:
             queue.detach()
         self.health.closed = True

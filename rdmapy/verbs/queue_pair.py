@@ -66,7 +66,9 @@ class QueuePair(Posting):
             raise ValueError("with srq, receives finish in its CQ, so leave out recv_cq")
         self._pd, self._device, self._parents = pd, domain.device, (srq, cqs)
         self._port = domain.device.choose_port(port)
-        self._source = None if source is None else source_gid(source, device.port(self._port).gids)
+        self._source = (
+            None if source is None else source_gid(source, domain.device.port(self._port).gids)
+        )
         self._qkey = unsigned("qkey", qkey, 32)
         self._psn = int.from_bytes(os.urandom(3), "big")
         self._announced: Endpoint | None = None
@@ -169,6 +171,7 @@ class QueuePair(Posting):
         peer: Endpoint,
         *,
         service_level: int = 0,
+        traffic_class: int = 0,
         ack_timeout: int = 14,
         retry_count: int = 6,
         rnr_retry: int = 7,
@@ -178,11 +181,14 @@ class QueuePair(Posting):
         The MTU and the read depth are the smaller of the two sides'. `QPAttributes` explains the
         options: by default a silent peer fails a request in about half a second, and a peer with no
         receive posted holds it up for ever. Soft-RoCE takes a `retry_count` of 7 to mean for ever.
+        `traffic_class` is the whole TOS byte of the packets that this end sends.
 
         Raises:
             TransitionError: the device refused. The message names the attribute or GID at fault.
         """
         instance("peer", peer, Endpoint)
+        if not (fabric := self._device.fabric(self._port)).has_paths:
+            raise ValueError(f"on {fabric.name} only the CM connects; use rdmapy.connect or a CMId")
         self._announced = own = self._describe(peer)
         if self.type == QPType.UD:
             raise ValueError("a UD queue pair does not connect; pass `to` with each send")
@@ -192,10 +198,12 @@ class QueuePair(Posting):
             gid=peer.gid,
             lid=peer.lid,
             service_level=service_level,
+            traffic_class=traffic_class,
             source_gid_index=self._gid_index,
         )
-        if own.lid and own.gid.packed[:8] == peer.gid.packed[:8] and not self._needs_grh():
-            path = dataclasses.replace(path, gid=None)  # inside a subnet, the LID is enough
+        # A GID is used if there is one, since the peer may be a virtual function that needs it.
+        if own.lid and not any(peer.gid.packed[8:]):
+            path = dataclasses.replace(path, gid=None)
         receiving: dict[str, Any] = {
             "path": path,
             "path_mtu": min(own.mtu, peer.mtu),
@@ -223,10 +231,6 @@ class QueuePair(Posting):
                 if self.state == QPState.RTR:  # interrupted halfway, where it cannot be repeated
                     self.modify(state=QPState.RTS, **sending)
             raise
-
-    def _needs_grh(self) -> bool:
-        with self._device.handle as context:
-            return bool(query_attributes(context, self._port).flags & lib.IBV_QPF_GRH_REQUIRED)
 
     def modify(self, **attributes: Any) -> None:
         """Set exactly the given `QPAttributes`, as `ibv_modify_qp` does.

@@ -10,7 +10,7 @@ import errno
 import functools
 import mmap
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import BytesLike, byte_view, integer, unsigned
 from rdmapy._base.core import core_of
@@ -22,6 +22,7 @@ from rdmapy._base.host import (
 )
 from rdmapy._native import Pointer, address_of, error_number, ffi, lib, objects
 from rdmapy.errors import RdmaError, RegistrationError
+from rdmapy.verbs import idle_memory
 from rdmapy.verbs.buffer import Buffer, Region
 from rdmapy.verbs.enums import Access
 
@@ -38,16 +39,6 @@ _NEEDS_WRITABLE = int(
 )
 
 access_of = functools.cache(Access)  # making a flag costs thousands of instructions
-
-
-class Cache(Protocol):
-    idle_bytes: int
-
-    def evict_oldest(self) -> int: ...
-
-
-# The locked-memory limit is for the whole process, so any registration may evict from any cache.
-caches: dict[Cache, None] = {}
 
 
 def check_access(access: Access) -> int:
@@ -169,15 +160,8 @@ def register_range(
 
 
 def _make_room(pd: DomainCore, size: int) -> bool:
-    """Evict about `size` idle bytes, from the fullest caches. False if nothing was idle."""
     pd.device.trackers.collect()
-    freed = 0
-    while freed < size:
-        fullest = max(caches.copy(), key=lambda cache: cache.idle_bytes, default=None)
-        if fullest is None or not fullest.idle_bytes:
-            break
-        freed += fullest.evict_oldest()
-    return freed > 0
+    return idle_memory.evict(size)
 
 
 def _explain(pd: DomainCore, code: int, size: int, flags: int) -> RegistrationError:

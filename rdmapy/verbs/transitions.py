@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rdmapy._base.checks import instance, unsigned
@@ -68,6 +68,7 @@ _ATTRIBUTES = {
     "rnr_retry": _Attribute("rnr_retry", "IBV_QP_RNR_RETRY", 3),
 }
 
+DATAGRAM_ATTRIBUTES = ("state", "port", "pkey_index", "qkey", "sq_psn")
 _RC_PATH = "path ack_timeout retry_count rnr_retry max_rd_atomic max_dest_rd_atomic min_rnr_timer"
 _CONNECT = "path path_mtu dest_qp_number rq_psn"
 _WHILE_SENDING = (("", "access min_rnr_timer"), ("", "access"), ("", "qkey"))
@@ -127,8 +128,8 @@ def to_native(attributes: Mapping[str, Any], context: Pointer, port: int) -> tup
     return native, mask
 
 
-def query_mask() -> int:
-    return sum(getattr(lib, attribute.mask) for attribute in _ATTRIBUTES.values())
+def query_mask(names: Iterable[str] = _ATTRIBUTES) -> int:
+    return sum(getattr(lib, _ATTRIBUTES[name].mask) for name in names)
 
 
 def from_native(native: Pointer) -> QPAttributes:
@@ -188,8 +189,11 @@ def _explain_values(code: int, given: Collection[str], native: Pointer, context:
             return f"{name} is {value}, but the device's limit is {limit}."
     if "path" in given:
         port = query_attributes(context, native.ah_attr.port_num)
-        if "path_mtu" in given and native.path_mtu > port.max_mtu:
-            return f"path_mtu is more than the port's {mtu_bytes(port.max_mtu)}."
+        if "path_mtu" in given and native.path_mtu > port.active_mtu:
+            return (
+                f"path_mtu is more than the port's {mtu_bytes(port.active_mtu)}: it is "
+                f"{mtu_bytes(native.path_mtu)}. Give both network interfaces the same MTU."
+            )
         return explain_path(native.ah_attr, context)
     if "pkey_index" in given:
         return f"Check that pkey_index {native.pkey_index} is in the port's table."

@@ -11,7 +11,7 @@ import rdmapy
 from rdmapy import Access, CMEventType
 from tests.support.connections import WAIT, connected, in_thread
 from tests.support.interrupts import INTERRUPTED, Sweep, real_alarms
-from tests.support.processes import run_python
+from tests.support.processes import run_python, wait_until
 from tests.support.resources import no_leaks
 
 EVERYTHING = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
@@ -146,7 +146,9 @@ def test_an_interrupted_connect_or_close_leaves_nothing_behind(rdma_address):
         for attempt in Sweep(skip="verbs"):
             attempt((connection := connect()).close)
             connection.close()
-            assert connection._session.pd.device._handle.destroy is None
+            # The service thread may be the last to use it, and so the one to destroy it.
+            device = connection._session.pd.device._handle
+            wait_until(lambda device=device: device.destroy is None)
 
 
 def test_an_interrupted_accept_rejects_or_keeps_its_client(rdma_address):

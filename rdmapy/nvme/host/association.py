@@ -18,7 +18,7 @@ from rdmapy.nvme.host.keep_alive import KeepAlive
 from rdmapy.nvme.host.queue import Queue, dial_queue, reply_of
 from rdmapy.nvme.host.queue_core import QueueCore, Sent
 from rdmapy.nvme.host.reconnects import Reconnects
-from rdmapy.nvme.transport import Handle, ProtectionDomain, quiet
+from rdmapy.nvme.transport import Handle, PathOptions, ProtectionDomain, quiet
 from rdmapy.nvme.transport.command_queue import deepest_queue
 from rdmapy.nvme.wire import admin, identify
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, CMRequest
@@ -56,6 +56,7 @@ class Settings:
     host: str
     port: int
     source: str | None
+    path_options: PathOptions
     subsystem: str
     host_nqn: str
     host_id: uuid.UUID
@@ -132,8 +133,9 @@ class Association:
         # A name may stand for several targets, and the I/O queues must reach the same one.
         host = self.admin.session.peer[0] if queue_id else settings.host
         queue = yield from dial_queue(
-            host, settings.port, settings.source, pd, asked, asked.pack(), depth, deadline
-        )
+            host, settings.port, settings.source, settings.path_options, pd, asked, asked.pack(),
+            depth, deadline,
+        )  # fmt: skip
         self.queues.append(quiet(queue))
         core = core_of(queue)
         core.family, core.on_error = self._family, self.reconnects.note_loss
@@ -194,8 +196,8 @@ class Association:
             self.capabilities.mqes,
             # Hosts take MAXCMD for a limit on entries, so targets may too.
             max(info.maxcmd - 1, 1) if info.maxcmd else settings.queue_depth,
-            deepest_queue(pd),
         )
+        depth = deepest_queue(pd, depth)
         for queue_id in range(1, min(settings.io_queues, granted) + 1):
             core, _ = yield from self._connect_queue(queue_id, depth, controller_id, pd, deadline)
             core.in_capsule_size = self.in_capsule_size

@@ -17,7 +17,7 @@ from rdmapy.nvme.host.namespace import Namespace
 from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
 from rdmapy.nvme.host.reconnects import Reconnects
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
-from rdmapy.nvme.transport import ProtectionDomain, Resource
+from rdmapy.nvme.transport import PathOptions, ProtectionDomain, Resource
 from rdmapy.nvme.transport.capsule import INBOUND, Capsule
 from rdmapy.nvme.wire import admin, identify
 from rdmapy.nvme.wire.admin import AsyncEvent
@@ -340,6 +340,8 @@ def connect(
     keep_alive: float | None = 5,
     in_capsule: bool = True,
     remote_invalidation: bool = False,
+    traffic_class: int | None = None,
+    ack_timeout: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Exchange[Controller]:
     """Connect to a subsystem, enable the controller, and connect its I/O queues.
@@ -356,6 +358,7 @@ def connect(
             turns that off. The controller may round it up: see `Controller.keep_alive`.
         in_capsule: send short writes with their command, where the controller allows that.
         remote_invalidation: give each I/O a key of its own, which the target's answer revokes.
+        traffic_class: with `ack_timeout`, as for `rdmapy.connect`, on every queue.
 
     Raises:
         ConnectRejected: a queue's connection was rejected.
@@ -372,6 +375,7 @@ def connect(
             host=host,
             port=port,
             source=source,
+            path_options=PathOptions(traffic_class, ack_timeout),
             subsystem=check_nqn(subsystem, what="subsystem"),
             host_nqn=host_nqn,
             host_id=instance("host_id", host_id, uuid.UUID),

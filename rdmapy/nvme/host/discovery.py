@@ -32,6 +32,8 @@ def discover(
     host_nqn: str | None = None,
     host_id: uuid.UUID | None = None,
     follow_referrals: bool = False,
+    traffic_class: int | None = None,
+    ack_timeout: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Exchange[list[DiscoveryEntry]]:
     """The discovery log that `host` shows to `host_nqn`. It raises what `connect` does.
@@ -55,6 +57,7 @@ def discover(
             controller = yield from exchange_of(connect)(
                 service.host, subsystem=DISCOVERY_NQN, port=service.port, source=service.source,
                 host_nqn=host_nqn, host_id=host_id, keep_alive=None,
+                traffic_class=traffic_class, ack_timeout=ack_timeout,
                 timeout=left(0.5 if service.optional else 1),
             )  # fmt: skip
         except (AddressError, RouteError, Unreachable, TimedOut) as error:

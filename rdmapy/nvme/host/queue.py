@@ -12,7 +12,7 @@ from rdmapy.nvme.host import steps
 from rdmapy.nvme.host.errors import ConnectRejected
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
-from rdmapy.nvme.transport import ProtectionDomain, Resource
+from rdmapy.nvme.transport import PathOptions, ProtectionDomain, Resource
 from rdmapy.nvme.transport.capsule import IN_CAPSULE, INBOUND, INVALIDATE, Capsule
 from rdmapy.nvme.transport.command_queue import connect_queue
 from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReply, CMRequest
@@ -214,6 +214,8 @@ def open_queue(
     source: str | None = None,
     depth: int | None = None,
     pd: ProtectionDomain | None = None,
+    traffic_class: int | None = None,
+    ack_timeout: int | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> Exchange[Queue]:
     """Make a queue's connection, and send no command.
@@ -224,6 +226,7 @@ def open_queue(
         depth: how many commands this side lets be outstanding, whatever the target was told. By
             default that of `request`, up to 128.
         pd: a domain on the right device, for memory that several queues share.
+        traffic_class: with `ack_timeout`, as for `rdmapy.connect`.
 
     Raises:
         ConnectRejected: the target said no. It may also raise what `rdmapy.connect` does.
@@ -238,13 +241,15 @@ def open_queue(
     if depth is None:
         depth = min(asked.host_sq_size + 1, _LARGEST_DEFAULT_DEPTH)
     depth = integer("depth", depth, 1, MAX_DEPTH)
-    return (yield from dial_queue(host, port, source, pd, asked, packed, depth, deadline))
+    options = PathOptions(traffic_class, ack_timeout)
+    return (yield from dial_queue(host, port, source, options, pd, asked, packed, depth, deadline))
 
 
 def dial_queue(
     host: str,
     port: int,
     source: str | None,
+    options: PathOptions,
     pd: ProtectionDomain | None,
     asked: CMRequest,
     packed: bytes,
@@ -252,7 +257,7 @@ def dial_queue(
     deadline: float,
 ) -> Exchange[Queue]:
     return connect_queue(
-        host, port, source, pd, packed, depth,
+        host, port, source, options, pd, packed, depth,
         lambda session: Queue(QueueCore(session, asked.queue_id, depth), asked),
         ConnectRejected, deadline,
     )  # fmt: skip

@@ -12,6 +12,7 @@ from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy.errors import ClosedError
 from rdmapy.nvme.target.controller_ids import ControllerIds, shared_ids
 from rdmapy.nvme.target.storage import Storage
+from rdmapy.nvme.transport import PathOptions
 from rdmapy.nvme.wire.connect import MAX_CONTROLLER_ID
 from rdmapy.nvme.wire.discovery import DiscoveryEntry
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN, check_nqn
@@ -141,6 +142,7 @@ class Subsystem:
 class Catalog:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
+        self.path_options = PathOptions()
         self.discovery = Subsystem(DISCOVERY_NQN, None)
         self.subsystems: dict[str, Subsystem] = {}
         self.referrals: list[DiscoveryEntry] = []

@@ -100,7 +100,7 @@ class Server:
         try:
             if self.loop.stopping:
                 return
-            port = Port(address, number, self.loop, self._take_requests)
+            port = Port(address, number, self.catalog.path_options, self.loop, self._take_requests)
             self._port_number = port.number
         except BaseException as error:
             self._start_error = error

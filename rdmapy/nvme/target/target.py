@@ -27,7 +27,7 @@ from rdmapy.nvme.target.records import Entry, SeenCommand, SeenRequest, decode
 from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
 from rdmapy.nvme.target.server import Server
 from rdmapy.nvme.target.storage import FileStorage, MemoryStorage
-from rdmapy.nvme.transport import Handle, Resource, insist
+from rdmapy.nvme.transport import Handle, PathOptions, Resource, insist
 from rdmapy.nvme.transport.port import check_rejection
 from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReject, CMStatus
 from rdmapy.nvme.wire.discovery import SubsystemType
@@ -61,6 +61,7 @@ class Target(Resource):
         first_controller_id: where controller ids begin. Targets with one NQN need ids that differ,
             which within one process they have anyway.
         history: how many of the latest requests and commands it remembers.
+        traffic_class: with `ack_timeout`, as for `rdmapy.listen`.
 
     Attributes:
         address: as given.
@@ -85,6 +86,8 @@ class Target(Resource):
         max_connections: int = 256,
         first_controller_id: int = 1,
         history: int = 10_000,
+        traffic_class: int | None = None,
+        ack_timeout: int | None = None,
     ) -> None:
         if not instance("address", address, str):
             raise ValueError("address is empty; name the local address to listen on")
@@ -102,6 +105,7 @@ class Target(Resource):
         self._commands: collections.deque[Entry] = collections.deque(maxlen=history)
         self._catalog = catalog = Catalog(limits)
         self._core = self._rules = rules = RuleBook()
+        self._catalog.path_options = PathOptions(traffic_class, ack_timeout)
         self._servers: list[Server] = []  # the one that runs, if any
         servers = self._servers
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,8 +13,9 @@ from rdmapy._base.waiting import Exchange
 from rdmapy._native import objects
 from rdmapy.buffers.fast import abandon
 from rdmapy.cm.connector import dial
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.errors import ConnectionRejected, PoolExhausted
+from rdmapy.errors import ConnectionRejected, PoolExhausted, VerbsError
 from rdmapy.nvme.transport.capsule import IN_PLACE, INVALIDATE, RESERVED, Capsule
 from rdmapy.nvme.transport.lender import Lender
 from rdmapy.nvme.wire import sgl
@@ -21,8 +24,8 @@ from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.nvm import BlockFields
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.enums import Access
-from rdmapy.verbs.handle import insist
+from rdmapy.verbs.enums import Access, QPType
+from rdmapy.verbs.handle import insist, quiet
 from rdmapy.verbs.rings import SIGNAL_EVERY
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ RequestBase = objects.RequestBase
 
 # Twice a completion, so that one which is too long is seen as that, and not as a transport error.
 _RECEIVE_SIZE = 32
+_SURE_DEPTH = 512
 
 
 def _in_sgl(kind: Any, name: str) -> tuple[int, int, int]:
@@ -62,10 +66,21 @@ _LAYOUT = (
 )
 
 
+def _queue_sizes(depth: int) -> QueueSizes:
+    # A command may take a bind and a send, and its answer may overtake their completions.
+    return QueueSizes(
+        max_send_wr=3 * depth + 2 * SIGNAL_EVERY,
+        max_recv_wr=depth + 1,
+        max_send_sge=2,
+        max_inline_data=Command.SIZE,
+    )
+
+
 def connect_queue(
     host: str,
     port: int,
     source: str | None,
+    options: PathOptions,
     pd: ProtectionDomain | None,
     request: bytes,
     depth: int,
@@ -73,21 +88,16 @@ def connect_queue(
     rejected_as: type[ConnectionRejected],
     deadline: float,
 ) -> Exchange[_T]:
-    # A command may take a bind and a send, and its answer may overtake their completions.
-    sizes = QueueSizes(
-        max_send_wr=3 * depth + 2 * SIGNAL_EVERY,
-        max_recv_wr=depth + 1,
-        max_send_sge=2,
-        max_inline_data=Command.SIZE,
-    )
     return dial(
         host,
         port,
-        sizes,
+        _queue_sizes(depth),
         prepare,
         deadline,
         private_data=request,
         source=source,
+        traffic_class=options.traffic_class,
+        ack_timeout=options.ack_timeout,
         pd=pd,
         rejected_as=rejected_as,
         initiator_depth=0,  # only the target reads
@@ -95,10 +105,17 @@ def connect_queue(
     )
 
 
-def deepest_queue(pd: ProtectionDomain) -> int:
-    """The greatest depth that `connect_queue` can give on this device."""
+def deepest_queue(pd: ProtectionDomain, wanted: int) -> int:
+    """The greatest depth up to `wanted` that `connect_queue` can give on this device."""
     limits, spare = pd.device.limits, 2 * SIGNAL_EVERY + 1
-    return max(min((limits.max_qp_wr - spare) // 3, (limits.max_cq_size - spare) // 4), 1)
+    depth = max(min((limits.max_qp_wr - spare) // 3, (limits.max_cq_size - spare) // 4, wanted), 1)
+    # mlx5 counts its limit in blocks, of which a request takes several, so a deep queue is tried.
+    while depth > _SURE_DEPTH:
+        with contextlib.suppress(VerbsError), pd.device.create_cq(1) as cq:
+            quiet(pd.create_qp(QPType.RC, cq, **dataclasses.asdict(_queue_sizes(depth)))).close()
+            break
+        depth //= 2
+    return depth
 
 
 class CommandQueue(objects.TableBase):

@@ -9,6 +9,7 @@ from rdmapy._base.checks import BytesLike
 from rdmapy._base.core import core_of
 from rdmapy._base.event_loop import EventLoop
 from rdmapy.cm.listener import listen
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.cm.private_data import check_private_data
 from rdmapy.cm.request import ConnectRequest
 from rdmapy.nvme.transport.rdma_link import RdmaLink, queue_sizes
@@ -40,10 +41,17 @@ class Port:
     """Listens. After a `wake`, and whenever a request has come, `loop` calls `on_request`."""
 
     def __init__(
-        self, address: str, port: int, loop: EventLoop, on_request: Callable[[Port], None]
+        self,
+        address: str,
+        port: int,
+        options: PathOptions,
+        loop: EventLoop,
+        on_request: Callable[[Port], None],
     ) -> None:
         self._loop, self._on_request = loop, on_request
-        self._listener = listen(address, port)
+        self._listener = listen(
+            address, port, traffic_class=options.traffic_class, ack_timeout=options.ack_timeout
+        )
         self.number = self._listener.address[1]
         core_of(self._listener).sleepers.append(self)
 

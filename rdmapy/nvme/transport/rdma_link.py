@@ -12,13 +12,13 @@ from time import monotonic
 from rdmapy._base.event_loop import EventLoop
 from rdmapy.buffers.cache import BufferCache
 from rdmapy.cm.session import QueueSizes, Session
-from rdmapy.errors import RegistrationError
+from rdmapy.errors import RegistrationError, VerbsError
 from rdmapy.nvme.transport.link import SHORT_SIZE, Data, Fill, Remote, Then
 from rdmapy.nvme.wire.completion import Completion
-from rdmapy.verbs.enums import Access, Opcode
+from rdmapy.verbs.enums import Opcode
 from rdmapy.verbs.handle import quiet
 from rdmapy.verbs.requests import SEND_WITH_INVALIDATE
-from rdmapy.verbs.rings import DEFERRED, SIGNAL_EVERY
+from rdmapy.verbs.rings import DEFERRED, SIGNAL_EVERY, SILENT
 from rdmapy.verbs.work_queue import ALWAYS
 
 _log = logging.getLogger("rdmapy.nvme.target")
@@ -55,13 +55,13 @@ class RdmaLink:
         sends = session.send_ring(max(depth * SHORT_SIZE * 3 // 16, SHORT_SIZE))
         self._post, self.flush = sends.post, sends.flush
         self._backlog: collections.deque[Callable[[], object]] = collections.deque()
-        # iWARP delivers the answer to a read as a write.
-        access = Access.REMOTE_WRITE if session.is_iwarp else Access.NONE
+        access = session.fabric.read_sink
         self._buffers = BufferCache(session.pd, max_idle_bytes=_TRANSFER_BYTES, access=access)
         session.on_close(self._buffers.close)
         self._transfers: collections.deque[tuple[Remote, Fill | None, Then]] = collections.deque()
         self._borrowed, self._budget = 0, _TRANSFER_BYTES
         self._last_turn = 0.0
+        self._can_invalidate: bool | None = None  # until it has been tried
         self._serve: Callable[[], None] | None = None
         self._closing = contextlib.ExitStack()
         self._closing.callback(session.close)
@@ -93,8 +93,24 @@ class RdmaLink:
 
     def send(self, data: bytes, invalidate: int | None) -> None:
         options = None if invalidate is None else (SEND_WITH_INVALIDATE, 0, invalidate)
+        if options and not self._can_invalidate:
+            if self._can_invalidate is None and self._try_invalidating(data, options):
+                return
+            options = None  # the host then invalidates the key itself
         if self._backlog or not self._post(_SEND, data, None, DEFERRED, options):
             self._postpone(_SEND, data, None, options)
+
+    def _try_invalidating(self, data: bytes, options: tuple[int, ...]) -> bool:
+        """Alone, since some providers refuse that although their devices claim it."""
+        self.flush()
+        try:
+            if self._backlog or not self._post(_SEND, data, None, SILENT, options):
+                return False
+        except VerbsError:
+            self._can_invalidate = False
+            return False
+        self._can_invalidate = True
+        return True
 
     def write(self, data: Data, remote: Remote) -> None:
         if self._backlog or not self._post(_WRITE, data, remote, DEFERRED):
