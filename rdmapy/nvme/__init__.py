@@ -24,23 +24,42 @@ if TYPE_CHECKING:
     from rdmapy.nvme.target.records import SeenCommand, SeenRequest
     from rdmapy.nvme.target.rules import Rule
     from rdmapy.nvme.target.target import Target
-    from rdmapy.nvme.wire.admin import AsyncEvent
+    from rdmapy.nvme.wire.admin import AsyncEvent, EventKind
+    from rdmapy.nvme.wire.ana import ANAGroup, ANALog, ANAState
     from rdmapy.nvme.wire.cm import CMReply, CMRequest, CMStatus
     from rdmapy.nvme.wire.command import Command
     from rdmapy.nvme.wire.completion import Completion
     from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData
+    from rdmapy.nvme.wire.dhchap import HashFunction, Secret
     from rdmapy.nvme.wire.discovery import AddressFamily, DiscoveryEntry, SubsystemType, Transport
+    from rdmapy.nvme.wire.ffdhe import DHGroup
     from rdmapy.nvme.wire.identify import ControllerInfo, LBAFormat, NamespaceInfo
-    from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog
+    from rdmapy.nvme.wire.logs import (
+        CommandEffects,
+        EffectsLog,
+        ErrorLogEntry,
+        FirmwareLog,
+        SmartLog,
+    )
     from rdmapy.nvme.wire.namespaces import NamespaceDescriptors
     from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
     from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, Feature, IOOpcode, LogPage
     from rdmapy.nvme.wire.properties import Property, Version
+    from rdmapy.nvme.wire.reservations import (
+        Registrant,
+        ReservationNotice,
+        ReservationNotification,
+        ReservationReport,
+        ReservationType,
+    )
     from rdmapy.nvme.wire.sgl import InCapsuleSGL, KeyedSGL
     from rdmapy.nvme.wire.status import Status
 
 __all__ = [
     "DISCOVERY_NQN",
+    "ANAGroup",
+    "ANALog",
+    "ANAState",
     "AddressFamily",
     "AdminOpcode",
     "AsyncEvent",
@@ -51,6 +70,7 @@ __all__ = [
     "CMRequest",
     "CMStatus",
     "Command",
+    "CommandEffects",
     "CommandError",
     "CommandMatch",
     "Completion",
@@ -59,10 +79,15 @@ __all__ = [
     "ConnectRejected",
     "Controller",
     "ControllerInfo",
+    "DHGroup",
     "DiscoveryEntry",
+    "EffectsLog",
     "ErrorLogEntry",
+    "EventKind",
     "FabricsType",
     "Feature",
+    "FirmwareLog",
+    "HashFunction",
     "IOOpcode",
     "InCapsuleSGL",
     "InactiveNamespace",
@@ -76,8 +101,14 @@ __all__ = [
     "NamespaceInfo",
     "Property",
     "Queue",
+    "Registrant",
     "Request",
+    "ReservationNotice",
+    "ReservationNotification",
+    "ReservationReport",
+    "ReservationType",
     "Rule",
+    "Secret",
     "SeenCommand",
     "SeenRequest",
     "SmartLog",

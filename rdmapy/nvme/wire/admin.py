@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rdmapy._base.enums import OpenIntEnum
 from rdmapy._base.records import enumerated, uint
 from rdmapy.nvme.wire.command import Command, checked
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, AdminOpcode, Feature, IdentifyType, LogPage
@@ -181,6 +182,27 @@ def async_event_request() -> Command:
     return Command(opcode=AdminOpcode.ASYNC_EVENT_REQUEST)
 
 
+class EventKind(OpenIntEnum):
+    """What an `AsyncEvent` reports: its type (bits 10:8) and its information (bits 7:0)."""
+
+    INVALID_DOORBELL = 0x000
+    INVALID_DOORBELL_VALUE = 0x001
+    DIAGNOSTIC_FAILURE = 0x002
+    PERSISTENT_INTERNAL_ERROR = 0x003
+    TRANSIENT_INTERNAL_ERROR = 0x004
+    FIRMWARE_LOAD_ERROR = 0x005
+    RELIABILITY_DEGRADED = 0x100
+    TEMPERATURE_CROSSED = 0x101
+    SPARE_BELOW_THRESHOLD = 0x102
+    NAMESPACES_CHANGED = 0x200
+    FIRMWARE_ACTIVATION_STARTING = 0x201
+    TELEMETRY_CHANGED = 0x202
+    ANA_CHANGED = 0x203
+    DISCOVERY_CHANGED = 0x2F0
+    RESERVATION_NOTIFICATION = 0x600
+    SANITIZE_COMPLETED = 0x601
+
+
 class AsyncEvent(Register, size=4):
     """Something that a controller reports unasked.
 
@@ -195,7 +217,20 @@ class AsyncEvent(Register, size=4):
     information: int = uint(1, 1)
     log_page: LogPage = enumerated(LogPage, 2, 1)
 
+    @property
+    def kind(self) -> EventKind:
+        """`type` and `information` together, by name."""
+        return EventKind(self.type << 8 | self.information)
 
-TEMPERATURE_CROSSED = AsyncEvent(type=1, information=0x01, log_page=LogPage.SMART)
-NAMESPACES_CHANGED = AsyncEvent(type=2, information=0x00, log_page=LogPage.CHANGED_NAMESPACES)
-DISCOVERY_CHANGED = AsyncEvent(type=2, information=0xF0, log_page=LogPage.DISCOVERY)
+
+def event_of(kind: EventKind, log_page: LogPage) -> AsyncEvent:
+    return AsyncEvent(type=kind >> 8, information=kind & 0xFF, log_page=log_page)
+
+
+TEMPERATURE_CROSSED = event_of(EventKind.TEMPERATURE_CROSSED, LogPage.SMART)
+NAMESPACES_CHANGED = event_of(EventKind.NAMESPACES_CHANGED, LogPage.CHANGED_NAMESPACES)
+ANA_CHANGED = event_of(EventKind.ANA_CHANGED, LogPage.ANA)
+DISCOVERY_CHANGED = event_of(EventKind.DISCOVERY_CHANGED, LogPage.DISCOVERY)
+RESERVATION_NOTIFIED = event_of(
+    EventKind.RESERVATION_NOTIFICATION, LogPage.RESERVATION_NOTIFICATION
+)

@@ -10,6 +10,11 @@ from rdmapy.nvme.wire.sgl import NO_DATA, SGL, unpack_sgl
 USES_SGL = 0x40
 """The `flags` that a fabric demands of every command, even of one without data."""
 
+# The rest of `flags`: two commands, sent one after the other, that are carried out as one.
+FUSE_FIRST = 0b01
+FUSE_SECOND = 0b10
+FUSE_MASK = 0b11
+
 _FABRICS = 0x7F
 _COMMAND_ID = slice(2, 4)
 _SGL = slice(24, 40)

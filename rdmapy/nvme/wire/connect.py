@@ -14,8 +14,11 @@ ANY_CONTROLLER = 0xFFFF
 MAX_CONTROLLER_ID = 0xFFEF
 DISABLE_SQ_FLOW_CONTROL = 1 << 2
 
+# Bits of a successful Connect's result.
+AUTHENTICATE = 1 << 17
+AUTHENTICATE_AND_SECURE = 1 << 18
+
 _IN_DATA = 1 << 16
-_AUTHENTICATION_REQUIRED = 0b11 << 17
 
 
 class ConnectCommand(Record, size=64, byte_order="little"):
@@ -109,4 +112,4 @@ def connected_controller_id(result: int) -> int:
 
 def needs_authentication(result: int) -> bool:
     """Whether the result of a successful Connect demands authentication before anything else."""
-    return bool(result & _AUTHENTICATION_REQUIRED)
+    return bool(result & (AUTHENTICATE | AUTHENTICATE_AND_SECURE))

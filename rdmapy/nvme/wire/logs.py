@@ -1,11 +1,21 @@
-"""The error log and the SMART log."""
+"""The logs of errors, health, firmware slots and command effects."""
 
 from __future__ import annotations
 
-from rdmapy._base.records import enumerated, flag, uint
+import dataclasses
+from collections.abc import Mapping
+
+from rdmapy._base.records import converted, enumerated, flag, uint
 from rdmapy.errors import FormatError
-from rdmapy.nvme.wire.snapshot import Snapshot
+from rdmapy.nvme.wire.opcodes import AdminOpcode, IOOpcode
+from rdmapy.nvme.wire.snapshot import Register, Snapshot, trimmed
 from rdmapy.nvme.wire.status import Status
+
+EFFECTS_LOG_SIZE = 4096
+
+_OPCODES = 256
+_FIRMWARE_SLOTS = 7
+_REVISION_SIZE = 8
 
 
 class ErrorLogEntry(Snapshot, size=64):
@@ -66,3 +76,82 @@ class SmartLog(Snapshot, size=512):
     error_log_entries: int = uint(176, 16)
     warning_temperature_minutes: int = uint(192, 4)
     critical_temperature_minutes: int = uint(196, 4)
+
+
+def _unpack_revisions(data: bytes) -> tuple[str, ...]:
+    starts = range(0, len(data), _REVISION_SIZE)
+    return tuple(trimmed(data[start : start + _REVISION_SIZE]) for start in starts)
+
+
+def _pack_revisions(revisions: tuple[str, ...]) -> bytes:
+    packed = [str.encode(each) for each in revisions]
+    if any(len(each) > _REVISION_SIZE for each in packed):
+        raise ValueError(f"a revision has at most {_REVISION_SIZE} bytes")
+    return b"".join(each.ljust(_REVISION_SIZE, b" " if each else b"\0") for each in packed)
+
+
+class FirmwareLog(Snapshot, size=512):
+    """The firmware in each of a controller's slots, which are numbered from 1.
+
+    Attributes:
+        next_slot: the one that the next reset activates, or 0 if that is not stated.
+        revisions: of slots 1 to 7, with "" for one that is empty.
+    """
+
+    active_slot: int = uint(0, 1, bits=(2, 0))
+    next_slot: int = uint(0, 1, bits=(6, 4))
+    revisions: tuple[str, ...] = converted(
+        8,
+        _FIRMWARE_SLOTS * _REVISION_SIZE,
+        decode=_unpack_revisions,
+        encode=_pack_revisions,
+        default=("",) * _FIRMWARE_SLOTS,
+    )
+
+
+class CommandEffects(Register, size=4):
+    """What a command may change.
+
+    Attributes:
+        changes_namespace: the capabilities of one, such as its size or format.
+        changes_inventory: which namespaces there are, or the capabilities of several.
+        exclusion: 1 if nothing else may be in flight for its namespace, 2 for any namespace.
+    """
+
+    supported: bool = flag(0, bit=0, default=True)
+    changes_blocks: bool = flag(0, bit=1)
+    changes_namespace: bool = flag(0, bit=2)
+    changes_inventory: bool = flag(0, bit=3)
+    changes_controller: bool = flag(0, bit=4)
+    exclusion: int = uint(2, 1, bits=(2, 0))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EffectsLog:
+    """The commands that a controller supports, by opcode, each with its effects."""
+
+    admin: Mapping[int, CommandEffects]
+    io: Mapping[int, CommandEffects]
+
+    def pack(self) -> bytes:
+        """The 4096 bytes of the wire form."""
+        entries = (
+            table[opcode].pack() if opcode in table else bytes(CommandEffects.SIZE)
+            for table in (self.admin, self.io)
+            for opcode in range(_OPCODES)
+        )
+        return b"".join(entries).ljust(EFFECTS_LOG_SIZE, b"\0")
+
+    @classmethod
+    def unpack(cls, data: bytes | bytearray | memoryview) -> EffectsLog:
+        """Read the wire form.
+
+        Raises:
+            FormatError: there are too few bytes.
+        """
+        view, size = memoryview(data), CommandEffects.SIZE
+        entries = [CommandEffects.unpack(view[index * size :]) for index in range(2 * _OPCODES)]
+        return cls(
+            admin={AdminOpcode(n): e for n, e in enumerate(entries[:_OPCODES]) if e.supported},
+            io={IOOpcode(n): e for n, e in enumerate(entries[_OPCODES:]) if e.supported},
+        )

@@ -21,7 +21,7 @@ _LENGTHS = {_EUI64: 8, _NGUID: 16, _UUID: 16, _COMMAND_SET: 1}
 
 
 def pack_namespace_list(nsids: Iterable[int], *, after: int = 0) -> bytes:
-    """The first 1024 of `nsids` above `after`. The log of changed namespaces has this form too."""
+    """The first 1024 of `nsids` above `after`."""
     listed = sorted({checked("nsid", nsid, 1, ALL_NAMESPACES) for nsid in nsids})
     listed = [nsid for nsid in listed if nsid > after][:NAMESPACES_PER_LIST]
     return _LIST.pack(*listed, *[0] * (NAMESPACES_PER_LIST - len(listed)))
@@ -39,6 +39,19 @@ def unpack_namespace_list(data: bytes | bytearray | memoryview, *, after: int = 
         if not previous < nsid < ALL_NAMESPACES:
             raise ProtocolError(f"the list of active namespaces has id {nsid} after {previous}")
     return nsids
+
+
+def pack_changed_namespaces(nsids: Iterable[int]) -> bytes:
+    """The log of changed namespaces, which only says so if there are more than it holds."""
+    changed = set(nsids)
+    return pack_namespace_list(changed if len(changed) <= NAMESPACES_PER_LIST else [ALL_NAMESPACES])
+
+
+def unpack_changed_namespaces(data: bytes | bytearray | memoryview) -> list[int] | None:
+    """The namespaces in that log, or None for more than 1024. Linux does not sort them."""
+    _check_size("the log of changed namespaces", data)
+    nsids = set(itertools.takewhile(bool, _LIST.unpack_from(data)))
+    return None if ALL_NAMESPACES in nsids else sorted(nsids)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
 from rdmapy._base.records import Record, struct_of, uint
 from rdmapy.errors import FormatError
-from rdmapy.nvme.wire.command import Command, checked
+from rdmapy.nvme.wire.command import FUSE_FIRST, FUSE_SECOND, Command, checked
 from rdmapy.nvme.wire.opcodes import IOOpcode
 
 MAX_BLOCKS = 1 << 16
@@ -35,6 +36,11 @@ class _Range(Record, size=16, byte_order="little"):
     lba: int = uint(8, 8)
 
 
+class _CopyRange(Record, size=32, byte_order="little"):
+    lba: int = uint(8, 8)
+    more_blocks: int = uint(16, 2)
+
+
 _RANGE = struct_of(_Range, "blocks", "lba")
 
 
@@ -51,6 +57,19 @@ def write(nsid: int, lba: int, blocks: int, *, force_unit_access: bool = False) 
 def compare(nsid: int, lba: int, blocks: int) -> Command:
     """Compare, which fails with `Status.COMPARE_FAILURE` if the blocks differ from its data."""
     return _blocks(IOOpcode.COMPARE, nsid, lba, blocks, 0)
+
+
+def fused(first: Command, second: Command) -> tuple[Command, Command]:
+    """The two, marked to be carried out as one. NVMe defines that for a Compare and a Write."""
+    return (
+        dataclasses.replace(first, flags=first.flags | FUSE_FIRST),
+        dataclasses.replace(second, flags=second.flags | FUSE_SECOND),
+    )
+
+
+def verify(nsid: int, lba: int, blocks: int) -> Command:
+    """Verify, which fails as a Read would, and moves no data."""
+    return _blocks(IOOpcode.VERIFY, nsid, lba, blocks, 0)
 
 
 def write_zeroes(nsid: int, lba: int, blocks: int, *, deallocate: bool = False) -> Command:
@@ -102,6 +121,42 @@ def parse_ranges(command: Command, data: bytes | bytearray | memoryview) -> list
             f"{length // _RANGE.size} ranges need {length} bytes, but got {len(data)}"
         )
     return [(lba, blocks) for blocks, lba in _RANGE.iter_unpack(data[:length])]
+
+
+def copy(nsid: int, sources: Iterable[tuple[int, int]], lba: int) -> tuple[Command, bytes]:
+    """Copy of `sources`, each (lba, blocks), to the blocks from `lba` on, and the data to send."""
+    ranges = [
+        _CopyRange(
+            lba=checked("lba", first, 0, _LAST_LBA),
+            more_blocks=checked("blocks", blocks, 1, MAX_BLOCKS) - 1,
+        )
+        for first, blocks in sources
+    ]
+    # The count of ranges stands where other commands have their count of blocks.
+    count = checked("the number of ranges", len(ranges), 1, MAX_RANGES)
+    return _blocks(IOOpcode.COPY, nsid, lba, count, 0), b"".join(each.pack() for each in ranges)
+
+
+def copy_format(command: Command) -> int:
+    """The format of a Copy's ranges. Only 0 is known here. `Command.lba` is its destination."""
+    return command.cdw12 >> 8 & 0xF
+
+
+def copy_length(command: Command) -> int:
+    """The bytes that the ranges of a Copy take."""
+    return ((command.cdw12 & 0xFF) + 1) * _CopyRange.SIZE
+
+
+def parse_copy(command: Command, data: bytes | bytearray | memoryview) -> list[tuple[int, int]]:
+    """The (lba, blocks) sources of a Copy.
+
+    Raises:
+        FormatError: `data` is shorter than the command says.
+    """
+    if len(data) < (length := copy_length(command)):
+        raise FormatError(f"the ranges of the Copy need {length} bytes, but got {len(data)}")
+    ranges = (_CopyRange.unpack(data[at:]) for at in range(0, length, _CopyRange.SIZE))
+    return [(each.lba, each.more_blocks + 1) for each in ranges]
 
 
 def _blocks(opcode: IOOpcode, nsid: int, lba: int, blocks: int, control: int) -> Command:

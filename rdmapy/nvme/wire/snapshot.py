@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+def trimmed(data: bytes) -> str:
+    return data.partition(b"\0")[0].strip(b" ").decode(errors="backslashreplace")
+
+
 def trimmed_text(offset: int, size: int, *, pad: bytes = b"\0", default: str = "") -> str:
     """A name or an address. Controllers pad these with spaces or NULs, whichever is specified."""
     return converted(
         offset,
         size,
-        decode=lambda data: data.partition(b"\0")[0].strip(b" ").decode(errors="backslashreplace"),
+        decode=trimmed,
         encode=lambda value: str.encode(value).ljust(size, pad),
         default=default,
     )

@@ -24,6 +24,7 @@ NUMERIC_RECORDS = [
     discovery.DiscoveryHeader,
     identify.NamespaceInfo,
     identify.NVMLimits,
+    logs.CommandEffects,
     logs.ErrorLogEntry,
     logs.SmartLog,
     properties.Capabilities,
