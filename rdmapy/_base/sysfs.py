@@ -51,8 +51,12 @@ class SysfsPort(NamedTuple):
     def __str__(self) -> str:
         return f"{self.device} port {self.number}"
 
+    @property
+    def folder(self) -> str:
+        return f"{DEVICES}/{self.device}/ports/{self.number}"
+
     def _read(self, attribute: str) -> str:
-        return read(f"{DEVICES}/{self.device}/ports/{self.number}/{attribute}")
+        return read(f"{self.folder}/{attribute}")
 
     @property
     def state(self) -> str:

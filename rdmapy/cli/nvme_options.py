@@ -11,6 +11,7 @@ import click
 
 from rdmapy.cli.output import json_option
 from rdmapy.cli.quantities import INTEGER, SECONDS, TIMEOUT, integer_from
+from rdmapy.cli.tos import tos_option
 
 if TYPE_CHECKING:
     import uuid
@@ -69,7 +70,7 @@ def _parse_host_id(_: click.Context, __: click.Parameter, text: str | None) -> u
 
 
 def common_options(function: _F) -> _F:
-    """Adds `as_json`, in both spellings, and the transport."""
+    """Adds `as_json`, in both spellings, `traffic_class` and the transport."""
 
     @functools.wraps(function)
     def with_one_format(as_json: bool, output_format: str | None, **options: Any) -> Any:
@@ -87,6 +88,7 @@ def common_options(function: _F) -> _F:
             callback=_check_transport,
             help="The only transport.",
         ),
+        tos_option("-T"),
         json_option,
         click.option(
             "-o",
@@ -98,7 +100,7 @@ def common_options(function: _F) -> _F:
 
 
 def target_options(function: _F) -> _F:
-    """Adds `as_json`, and `host`, `port`, `host_nqn`, `host_id`, `source` and `timeout`."""
+    """Adds the common ones, `host`, `port`, `host_nqn`, `host_id`, `source` and `timeout`."""
     return _add(
         common_options(function),
         click.option(

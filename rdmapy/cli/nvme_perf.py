@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from rdmapy._base.core import core_of
 from rdmapy.cli.nvme_options import (
     keep_alive_option,
     nsid_option,
@@ -20,6 +21,7 @@ from rdmapy.cli.nvme_options import (
     target_options,
 )
 from rdmapy.cli.output import fail, print_json, reporting_errors
+from rdmapy.cli.port_counters import describe_counters, format_counters
 from rdmapy.cli.quantities import INTEGER, SECONDS, SIZE, integer_from
 
 if TYPE_CHECKING:
@@ -92,6 +94,8 @@ def command(
         del load["size"]  # the library's own default suits any block size
     verify, timeout = options.pop("verify"), options["timeout"]
     from rdmapy import nvme
+    from rdmapy._base.counters import Watch
+    from rdmapy.measure.ports import local_port
     from rdmapy.nvme.host.usable import first_usable
 
     with (
@@ -102,16 +106,20 @@ def command(
             namespace = first_usable(controller, timeout)
         else:
             namespace = controller.namespace(nsid, timeout=timeout)
+        watch = Watch(local_port(core_of(controller).association.admin.session.mailbox.core))
         with _progress() as progress:
             result = namespace.run_load(
                 **load, write_fraction=write_percent / 100, verify=verify, progress=progress,
                 check=False, timeout=timeout,
             )  # fmt: skip
+        movement = watch.movement()
     figures = {"iops": result.iops, "bytes_per_second": result.bytes_per_second}
     document = {"nsid": namespace.nsid, **plain(result), **figures}
+    document["counters"] = describe_counters(movement)
     del document["error"]
     if not as_json:
         _print(result, verify)
+        click.echo(format_counters(movement))
     if result.error is not None:
         fail(result.error, as_json=as_json, document=document)
     if as_json:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from rdmapy._base.checks import instance, integer
 from rdmapy._base.core import core_of
+from rdmapy._base.counters import read_counters
 from rdmapy._base.host import explain_no_active_port, explain_no_device
+from rdmapy._base.sysfs import SysfsPort
 from rdmapy._base.waiting import Exchange, blocking, deadline_after, until
 from rdmapy._native import lib
 from rdmapy.errors import RdmaUnavailable, TimedOut
@@ -112,6 +114,16 @@ class Device(Resource):
         """A port as it is now. Ports count from 1; the default is the first active one."""
         with self._handle as context:
             return query_port(context, self._core.choose_port(number))
+
+    def counters(self, port: int | None = None) -> dict[str, int]:
+        """A port's standard and driver counters, by the kernel's names.
+
+        The default port is the first active one. They count the traffic of every program, and
+        those that cannot be read are left out. The kernel repeats a reading of the driver's for
+        10 ms, or as long as its `lifespan` file says.
+        """
+        with self._handle:
+            return read_counters(SysfsPort(self.name, self._core.choose_port(port)))
 
     def create_pd(self) -> ProtectionDomain:
         """A protection domain: its queue pairs can use its memory, and no other."""
