@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from rdmapy._base.waiting import Exchange
-from rdmapy.errors import ProtocolError
+from rdmapy.errors import FormatError, ProtocolError
 from rdmapy.nvme.host.association import Association
 from rdmapy.nvme.host.errors import CommandError
-from rdmapy.nvme.wire import admin, discovery
+from rdmapy.nvme.wire import admin, ana, discovery
 from rdmapy.nvme.wire.discovery import DiscoveryEntry, DiscoveryHeader
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, LPA_OFFSETS
 from rdmapy.nvme.wire.namespaces import NAMESPACES_PER_LIST, unpack_namespace_list
@@ -15,8 +15,9 @@ from rdmapy.nvme.wire.status import Status
 
 # The one length that every discovery controller is known to serve.
 _DISCOVERY_PAGE = 4096
-_DISCOVERY_ATTEMPTS = 10
+_ATTEMPTS = 10
 _MOST_NAMESPACES = 1 << 16
+_LARGEST_ANA_LOG = 4 << 20
 
 
 def read_log(
@@ -73,7 +74,7 @@ def read_discovery_log(association: Association, deadline: float) -> Exchange[li
             return None
         return log if before == DiscoveryHeader.unpack(log) == (yield from read_header()) else None
 
-    for _ in range(_DISCOVERY_ATTEMPTS):
+    for _ in range(_ATTEMPTS):
         try:
             if log := (yield from read_unchanged()):
                 return discovery.unpack_discovery_log(log)
@@ -82,8 +83,30 @@ def read_discovery_log(association: Association, deadline: float) -> Exchange[li
                 raise
     raise ProtocolError(
         f"the discovery log of {association.admin.session.name} changed during each of "
-        f"{_DISCOVERY_ATTEMPTS} readings"
+        f"{_ATTEMPTS} readings"
     )
+
+
+def read_ana_log(association: Association, deadline: float) -> Exchange[ana.ANALog]:
+    info, name = association.info, association.admin.session.name
+    most = _LARGEST_ANA_LOG if info.lpa & LPA_OFFSETS else association.max_transfer
+    size = min(ana.log_size(info), most)
+
+    def read(length: int) -> Exchange[bytes]:
+        return read_log(association, LogPage.ANA, length, deadline)
+
+    # The groups in use nearly always fit in one command, which sees them at one moment.
+    first = yield from read(min(size, association.max_transfer))
+    for _ in range(_ATTEMPTS):
+        try:
+            return ana.ANALog.unpack(first)
+        except FormatError as error:
+            if len(first) == size:
+                raise ProtocolError(f"at {name}, {error}") from None
+        whole = yield from read(size)
+        again = yield from read(len(first))
+        first = whole if whole.startswith(again) else again
+    raise ProtocolError(f"the ANA log of {name} changed during each of {_ATTEMPTS} readings")
 
 
 def list_namespaces(association: Association, deadline: float) -> Exchange[list[int]]:

@@ -108,8 +108,7 @@ def _parse(text: object) -> tuple[int, bytes] | Exception:
 def secret_or_error(name: str, value: str | Secret | None) -> Secret | Exception | None:
     """The argument `name` as a `Secret`, or the error to raise about it.
 
-    A public call rebinds its parameter to the result before anything can fail, and only then
-    passes it to `checked_secret`. So pytest, which prints arguments, never finds the text.
+    Nothing is raised until `checked_secret`, when no frame has the text any more.
     """
     if value is None or isinstance(value, Secret | Exception):
         return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import secrets
+from collections.abc import Generator
 from typing import NamedTuple
 
 from rdmapy._base.enums import OpenIntEnum
@@ -69,32 +70,34 @@ def check_public_value(group: DHGroup, value: bytes) -> None:
 class KeyPair:
     """One side's values for one exchange. In the null group they are all empty.
 
-    Making one, and `shared_secret`, each take about 0.1 s in the largest group, and many times
-    that on an emulated CPU. Other threads keep running meanwhile, but an event loop should not
-    make these calls itself.
+    Each takes about 0.1 s in the largest group, and many times that on an emulated CPU. One call
+    of `pow` would keep the GIL throughout, and hold up keep-alives, event loops and Ctrl-C. So they
+    are generators, which yield after every few multiplications.
     """
 
     def __init__(self, group: DHGroup) -> None:
         self.group = group
-        self.public_value = b""
-        if group != DHGroup.NULL:
-            bits = _PARAMETERS[group].private_bits
-            self._private = secrets.randbits(bits - 1) | 1 << bits - 1
-            self.public_value = self._power_of(_GENERATOR)
+        bits = 1 if group == DHGroup.NULL else _PARAMETERS[group].private_bits
+        self._private = secrets.randbits(bits) | 1 << bits - 1
 
-    def shared_secret(self, peer_value: bytes) -> bytes:
-        """What both sides arrive at. Raises ValueError as `check_public_value` does."""
+    def public_value(self) -> Generator[None, None, bytes]:
+        return self._power_of(_GENERATOR)
+
+    def shared_secret(self, peer_value: bytes) -> Generator[None, None, bytes]:
+        """What both sides arrive at. Raises ValueError at once, as `check_public_value` does."""
         check_public_value(self.group, peer_value)
-        return self._power_of(int.from_bytes(peer_value, "big")) if peer_value else b""
+        return self._power_of(int.from_bytes(peer_value, "big"))
 
-    def _power_of(self, base: int) -> bytes:
-        # One call of `pow` would keep the GIL throughout, and hold up keep-alives and Ctrl-C.
+    def _power_of(self, base: int) -> Generator[None, None, bytes]:
+        if self.group == DHGroup.NULL:
+            return b""
         modulus = prime(self.group)
         powers = [1]
         while len(powers) < 1 << _WINDOW:
             powers.append(powers[-1] * base % modulus)
         result = 1
         for shift in reversed(range(0, self._private.bit_length(), _WINDOW)):
+            yield
             for _ in range(_WINDOW):
                 result = result * result % modulus
             result = result * powers[self._private >> shift & (1 << _WINDOW) - 1] % modulus

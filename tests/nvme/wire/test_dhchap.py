@@ -40,6 +40,14 @@ MESSAGES = [
 ]
 
 
+def finish(steps):
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
+
 def test_a_secret_is_read_and_transformed_as_nvme_cli_does():
     assert Secret(PLAIN + "\r\n").reveal() == PLAIN
     assert dhchap.key_for(Secret(PLAIN), "nqn.x") == (1).to_bytes(32, "big")
@@ -74,8 +82,9 @@ def test_each_group_has_the_rfcs_modulus_and_agrees_on_a_secret(group):
     modulus = ffdhe.prime(group).to_bytes(ffdhe.value_size(group), "big")
     assert hashlib.sha256(modulus).hexdigest().startswith(PRIMES[group])
     one, other = ffdhe.KeyPair(group), ffdhe.KeyPair(group)
-    assert one.public_value != other.public_value
-    assert one.shared_secret(other.public_value) == other.shared_secret(one.public_value)
+    ours, theirs = finish(one.public_value()), finish(other.public_value())
+    assert ours != theirs
+    assert finish(one.shared_secret(theirs)) == finish(other.shared_secret(ours))
 
 
 def test_a_public_value_that_would_fix_the_secret_is_refused():
