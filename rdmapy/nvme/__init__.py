@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from rdmapy.nvme.host.request import Request
     from rdmapy.nvme.load.result import Latency, LoadResult
     from rdmapy.nvme.load.stamp import BadBlock, BlockFault
-    from rdmapy.nvme.target.catalog import TargetNamespace
     from rdmapy.nvme.target.match import CommandMatch
+    from rdmapy.nvme.target.namespace import TargetNamespace
+    from rdmapy.nvme.target.ports import TargetPort
     from rdmapy.nvme.target.records import SeenCommand, SeenRequest
     from rdmapy.nvme.target.rules import Rule
     from rdmapy.nvme.target.target import Target
@@ -116,6 +117,7 @@ __all__ = [
     "SubsystemType",
     "Target",
     "TargetNamespace",
+    "TargetPort",
     "Transport",
     "VerificationError",
     "Version",

@@ -71,6 +71,20 @@ def test_starting_and_stopping_can_be_repeated(scripted_target, step):
         wait_until(lambda: len(threads()) == 1)
 
 
+@pytest.mark.parametrize("step", ["start", "stop"])
+def test_starting_and_stopping_a_port_can_be_repeated(scripted_target, step):
+    port = scripted_target.add_port()
+
+    def attempt(interrupt):
+        getattr(port, "stop" if step == "start" else "start")()
+        interrupt(getattr(port, step))
+        getattr(port, step)()
+        with pytest.raises(rdmapy.AddressError) if step == "start" else contextlib.nullcontext():
+            rdmapy.listen(port.address, port.port).close()
+
+    sweep(attempt)
+
+
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_making_a_target_loses_no_descriptor():
     def attempt(interrupt):

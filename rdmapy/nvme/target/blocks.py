@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 from rdmapy._base.records import struct_of
-from rdmapy.nvme.target.catalog import Namespace
+from rdmapy.nvme.target.access import admit
 from rdmapy.nvme.target.controller import Controller
+from rdmapy.nvme.target.namespace import Namespace
 from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire import nvm
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IOOpcode
@@ -19,12 +22,14 @@ _BLOCK_COMMANDS = {_READ, _WRITE, _COMPARE, int(IOOpcode.WRITE_ZEROES)}
 def execute(task: Task) -> None:
     controller, opcode = task.queue.controller, task.opcode
     assert controller is not None
-    namespace = controller.subsystem.namespaces.get(task.nsid)
+    namespace = controller.namespaces.get(task.nsid)
     if opcode not in _BLOCK_COMMANDS:
         _execute_without_blocks(task, controller, namespace)
         return
     if namespace is None:
         raise Refusal(Status.INVALID_NAMESPACE)
+    if namespace.guarded:
+        admit(task, controller, namespace)
     lba, more_blocks, control = _unpack_blocks(task.capsule)
     if lba + more_blocks >= namespace.blocks:
         raise Refusal(Status.LBA_OUT_OF_RANGE)
@@ -43,10 +48,15 @@ def execute(task: Task) -> None:
     elif opcode == _COMPARE:
         task.fetch(length, _compare)
     else:
-        namespace.storage.zero(offset, length)
-        if syncs:
-            namespace.storage.flush()
-        task.complete()
+        task.take(functools.partial(_zero, length), memoryview(b""))
+
+
+def _zero(length: int, task: Task, _: memoryview) -> None:
+    namespace, offset, syncs = task.place
+    namespace.storage.zero(offset, length)
+    if syncs:
+        namespace.storage.flush()
+    task.complete()
 
 
 def _store(task: Task, data: memoryview) -> None:
@@ -75,6 +85,8 @@ def _execute_without_blocks(
         raise Refusal(Status.INVALID_OPCODE)
     if namespace is None and not (flushes and task.nsid == ALL_NAMESPACES):
         raise Refusal(Status.INVALID_NAMESPACE)
+    if namespace is not None:
+        admit(task, controller, namespace)
     if namespace is not None and not flushes:
         _manage_dataset(task, namespace)
     else:

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rdmapy._base.checks import BytesLike, byte_view, integer
+from rdmapy._base.checks import integer
+from rdmapy._base.core import core_of
 from rdmapy.errors import ClosedError
 from rdmapy.nvme.target.controller_ids import ControllerIds, shared_ids
+from rdmapy.nvme.target.namespace import Namespace, TargetNamespace
+from rdmapy.nvme.target.ports import Port
+from rdmapy.nvme.target.runner import Runner
 from rdmapy.nvme.target.storage import Storage
-from rdmapy.nvme.transport import PathOptions
+from rdmapy.nvme.transport import PathOptions, insist
 from rdmapy.nvme.wire.connect import MAX_CONTROLLER_ID
 from rdmapy.nvme.wire.discovery import DiscoveryEntry
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN, check_nqn
+from rdmapy.nvme.wire.opcodes import LogPage
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.target.controller import Controller
 
 MAX_NAMESPACES = 1024
 
@@ -28,6 +38,8 @@ class Limits:
     max_io_queues: int
     max_connections: int
     first_controller_id: int
+    ana: bool
+    ana_transition_time: int
 
     def __post_init__(self) -> None:
         if integer("inline_size", self.inline_size, 0, 65536) % 16:
@@ -38,6 +50,7 @@ class Limits:
         integer("max_io_queues", self.max_io_queues, 1, 1024)
         integer("max_connections", self.max_connections, 1, 65536)
         integer("first_controller_id", self.first_controller_id, 1, MAX_CONTROLLER_ID)
+        integer("ana_transition_time", self.ana_transition_time, 1, 255)
 
 
 @dataclasses.dataclass(slots=True)
@@ -49,68 +62,6 @@ class Usage:
     writes: int = 0
     bytes_read: int = 0
     bytes_written: int = 0
-
-
-@dataclasses.dataclass(slots=True)
-class Namespace:
-    """The inside of a `TargetNamespace`."""
-
-    storage: Storage
-    blocks: int
-    block_size: int
-    uuid: uuid.UUID
-    usage: Usage
-
-
-class TargetNamespace:
-    """A namespace of a `Target`. `read` and `write` reach its blocks behind the hosts' backs.
-
-    Attributes:
-        subsystem: the NQN of its subsystem.
-        nsid: its id there.
-        size: its bytes.
-        block_size: the bytes in a block.
-        blocks: its blocks.
-        path: its file, or None if it is in memory.
-    """
-
-    def __init__(
-        self, subsystem: Subsystem, nsid: int, storage: Storage, block_size: int, path: Path | None
-    ) -> None:
-        self.subsystem, self.nsid, self.path = subsystem.nqn, nsid, path
-        self.size, self.block_size = storage.size, block_size
-        self.blocks = storage.size // block_size
-        self._storage = storage
-        # The same after a restart, or Linux would not take the namespace back. Another for other
-        # contents, or Linux would keep its cache.
-        place = str(path.resolve()) if path else ""
-        identity = subsystem.nqn, nsid, subsystem.uses_of_nsid[nsid], block_size, place
-        self._uuid = uuid.uuid5(uuid.NAMESPACE_URL, ascii(identity))
-        self._core = Namespace(storage, self.blocks, block_size, self._uuid, subsystem.usage)
-
-    def read(self, lba: int, *, blocks: int = 1) -> bytes:
-        """What these blocks hold now."""
-        length = self._check(lba, blocks) * self.block_size
-        return bytes(self._storage.read(lba * self.block_size, length))
-
-    def write(self, lba: int, data: BytesLike) -> None:
-        """Replace whole blocks."""
-        view = byte_view("data", data)
-        blocks, rest = divmod(len(view), self.block_size)
-        if rest:
-            raise ValueError(f"data has {len(view)} bytes, not whole blocks of {self.block_size}")
-        self._check(lba, blocks)
-        self._storage.write(lba * self.block_size, view)
-
-    def _check(self, lba: int, blocks: int) -> int:
-        if self._storage.closed:
-            raise ClosedError(f"the target of namespace {self.nsid} is closed")
-        lba = integer("lba", lba, 0, self.blocks - 1)
-        return integer("blocks", blocks, 0, self.blocks - lba, limit="the end of the namespace")
-
-    def __repr__(self) -> str:
-        shape = f"{self.blocks} blocks of {self.block_size} bytes in {self.path or 'memory'}"
-        return f"<namespace {self.nsid} of {self.subsystem}: {shape}>"
 
 
 def check_hosts(hosts: Iterable[str] | None) -> set[str] | None:
@@ -125,6 +76,8 @@ class Subsystem:
         self.namespaces: dict[int, Namespace] = {}
         self.public: dict[int, TargetNamespace] = {}  # the same, as the test sees them
         self.uses_of_nsid: collections.Counter[int] = collections.Counter()
+        # How often each ANA group has gained or lost a namespace.
+        self.group_changes: collections.Counter[int] = collections.Counter()
         self.usage = Usage()
         self.hosts = check_hosts(allowed_hosts)
         # Each discovery service is a subsystem of its own, though all have one name.
@@ -133,6 +86,21 @@ class Subsystem:
     def admits(self, host_nqn: str) -> bool:
         hosts = self.hosts
         return hosts is None or host_nqn in hosts
+
+    def free_nsid(self) -> int | None:
+        nsid = next(number for number in itertools.count(1) if number not in self.namespaces)
+        return nsid if nsid <= MAX_NAMESPACES else None
+
+    def new_namespace(
+        self, nsid: int, storage: Storage, block_size: int, ana_group: int, path: Path | None
+    ) -> Namespace:
+        # The same after a restart, or Linux would not take the namespace back. Another for other
+        # contents, or Linux would keep its cache.
+        place = str(path.resolve()) if path else ""
+        identity = self.nqn, nsid, self.uses_of_nsid[nsid], block_size, place
+        name = uuid.uuid5(uuid.NAMESPACE_URL, ascii(identity))
+        blocks = storage.size // block_size
+        return Namespace(nsid, storage, blocks, block_size, name, self.usage, ana_group)
 
     def flush(self) -> None:
         for namespace in list(self.namespaces.values()):
@@ -147,6 +115,64 @@ class Catalog:
         self.subsystems: dict[str, Subsystem] = {}
         self.referrals: list[DiscoveryEntry] = []
         self.generation = 0  # of the discovery log
+        self.ports: list[Port] = []
+        self.runner = Runner()
+        self.closed = False
+        self._guards_all = False
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("the NVMe target is closed")
 
     def find(self, nqn: str) -> Subsystem | None:
         return self.discovery if nqn == DISCOVERY_NQN else self.subsystems.get(nqn)
+
+    def guard_namespaces(self) -> None:
+        """Those of today and those to come."""
+        self._guards_all = True
+        for subsystem in list(self.subsystems.values()):
+            for namespace in list(subsystem.namespaces.values()):
+                namespace.guarded = True
+
+    def add_namespace(
+        self, subsystem: Subsystem, core: Namespace, path: Path | None
+    ) -> TargetNamespace:
+        namespace, nsid = TargetNamespace(self, subsystem, core, path), core.nsid
+        uses = subsystem.uses_of_nsid[nsid] + 1
+
+        def add() -> None:
+            subsystem.uses_of_nsid[nsid] = uses
+            if self._guards_all:
+                core.guarded = True
+            subsystem.namespaces[nsid], subsystem.public[nsid] = core, namespace
+            subsystem.group_changes[core.ana_group] += 1
+            self.announce_namespace(subsystem, nsid)
+
+        insist(add)
+        return namespace
+
+    def remove_namespace(self, subsystem: Subsystem, namespace: TargetNamespace) -> None:
+        def remove() -> None:
+            # A write may be under way, so its storage closes when the last user drops it.
+            subsystem.namespaces.pop(namespace.nsid, None)
+            subsystem.public.pop(namespace.nsid, None)
+            subsystem.group_changes[core_of(namespace).ana_group] += 1
+            self.announce_namespace(subsystem, namespace.nsid)
+
+        insist(remove)
+
+    def announce(self, page: LogPage, concerns: Callable[[Controller], object]) -> None:
+        """Tell the controllers that it `concerns` that this log has changed."""
+        self._tell_controllers(lambda each: each.announce(page) if concerns(each) else None)
+
+    def announce_namespace(self, subsystem: Subsystem, nsid: int) -> None:
+        self._tell_controllers(
+            lambda each: each.announce_namespace(nsid) if each.subsystem is subsystem else None
+        )
+
+    def announce_discovery(self) -> None:
+        self.generation += 1
+        self.announce(LogPage.DISCOVERY, lambda each: each.is_discovery)
+
+    def _tell_controllers(self, visit: Callable[[Controller], object]) -> None:
+        self.runner.tell(lambda server: [visit(each) for each in list(server.controllers.values())])

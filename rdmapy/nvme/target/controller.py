@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from rdmapy._base.event_loop import Timer
 from rdmapy.nvme.target.catalog import Subsystem
+from rdmapy.nvme.target.namespace import Namespace
 from rdmapy.nvme.target.plan import DO_NOT_RETRY
 from rdmapy.nvme.wire import admin
+from rdmapy.nvme.wire.ana import ANAState
 from rdmapy.nvme.wire.connect import ConnectData
 from rdmapy.nvme.wire.identify import keep_alive_in_force
 from rdmapy.nvme.wire.logs import ErrorLogEntry
@@ -32,6 +34,7 @@ _DISCOVERY_KEEP_ALIVE_MS = 120_000
 _EVENTS = {
     LogPage.SMART: (admin.TEMPERATURE_WARNING, admin.TEMPERATURE_CROSSED),
     LogPage.CHANGED_NAMESPACES: (admin.NAMESPACE_CHANGE_NOTICES, admin.NAMESPACES_CHANGED),
+    LogPage.ANA: (admin.ANA_CHANGE_NOTICES, admin.ANA_CHANGED),
     LogPage.DISCOVERY: (admin.DISCOVERY_CHANGE_NOTICES, admin.DISCOVERY_CHANGED),
 }
 
@@ -52,7 +55,8 @@ class Controller:
         self, queue: Queue, subsystem: Subsystem, number: int, host: ConnectData, keep_alive_ms: int
     ) -> None:
         self.server, self.subsystem, self.id, self.host = queue.server, subsystem, number, host
-        self.admin_queue = queue
+        self.admin_queue, self.port = queue, queue.port
+        self.namespaces = subsystem.namespaces
         self.io_queues: dict[int, Queue] = {}
         catalog = self.server.catalog
         self.is_discovery = subsystem is catalog.discovery
@@ -80,6 +84,7 @@ class Controller:
         self.event_requests: list[Task] = []
         self._unreported: dict[LogPage, None] = {}
         self._unread: set[LogPage] = set()
+        self._ana_changes_before = self._all_ana_changes()
         self._timer: Timer | None = None
         self.watch_keep_alive()
 
@@ -94,6 +99,24 @@ class Controller:
 
     def has_queue(self, queue_id: int) -> bool:
         return queue_id in self.io_queues and self.io_queues[queue_id].link.ended is None
+
+    def ana_state(self, namespace: Namespace) -> ANAState:
+        return self.port.groups[namespace.ana_group].state
+
+    def ana_groups(self) -> dict[int, list[int]]:
+        """The ids of its namespaces, by group. Both rise."""
+        groups: dict[int, list[int]] = {}
+        for nsid, namespace in sorted(self.namespaces.copy().items()):
+            groups.setdefault(namespace.ana_group, []).append(nsid)
+        return dict(sorted(groups.items()))
+
+    def ana_changes(self) -> collections.Counter[int]:
+        """How often each group has changed since this controller was made or reset."""
+        return self._all_ana_changes() - self._ana_changes_before
+
+    def _all_ana_changes(self) -> collections.Counter[int]:
+        members, groups = self.subsystem.group_changes, self.port.groups
+        return collections.Counter({n: members[n] + each.changes for n, each in groups.items()})
 
     def configure(self, value: int) -> None:
         """Act on a write to CC."""
@@ -122,6 +145,7 @@ class Controller:
         self._unreported.clear()
         self._unread.clear()
         self.features, self.caches_writes = dict(self.defaults), True
+        self._ana_changes_before = self._all_ana_changes()
         self.status = ControllerStatus()
         self.watch_keep_alive()
 
@@ -178,6 +202,10 @@ class Controller:
             self._unread.add(page)
             self._unreported[page] = None
             self.report_events()
+
+    def announce_namespace(self, nsid: int) -> None:
+        self.changed_namespaces.add(nsid)
+        self.announce(LogPage.CHANGED_NAMESPACES)
 
     def report_events(self) -> None:
         while self._unreported and self.event_requests:

@@ -8,7 +8,7 @@ from rdmapy.nvme.target import admin, blocks
 from rdmapy.nvme.target.catalog import Subsystem
 from rdmapy.nvme.target.controller import Controller
 from rdmapy.nvme.target.pages import VERSION
-from rdmapy.nvme.target.records import ORIGIN, Origin
+from rdmapy.nvme.target.records import ORIGIN
 from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire.admin import unpack_queue_count
 from rdmapy.nvme.wire.connect import (
@@ -78,7 +78,8 @@ def _connect(task: Task, view: memoryview) -> None:
     if queue.controller is not None:  # by another Connect, while the data was on its way
         raise Refusal(Status.COMMAND_SEQUENCE_ERROR)
     command, data = ConnectCommand.from_command(task.command), ConnectData.unpack(view)
-    task.entry[ORIGIN] = origin = Origin(queue.id, None, data.host_nqn, data.subsystem_nqn)
+    origin = queue.origin._replace(host_nqn=data.host_nqn, subsystem=data.subsystem_nqn)
+    task.entry[ORIGIN] = origin
     if command.record_format:
         raise Refusal(Status.CONNECT_INCOMPATIBLE_FORMAT)
     if command.queue_id != queue.id:
@@ -124,7 +125,7 @@ def _make_controller(
 def _join_controller(task: Task, data: ConnectData) -> Controller:
     queue = task.queue
     controller = queue.server.controllers.get((data.subsystem_nqn, data.controller_id))
-    if controller is None or not controller.alive:
+    if controller is None or not controller.alive or controller.port is not queue.port:
         raise _invalid("controller_id")
     for field in ("host_nqn", "host_id"):
         if getattr(data, field) != getattr(controller.host, field):

@@ -36,13 +36,14 @@ class CommandMatch:
         book: RuleBook,
         opcode: int | None,
         queue_id: int | None,
+        port_id: int | None,
         nsid: int | None,
         lba: int | range | None,
         when: Callable[[SeenCommand], object] | None,
         skip: int,
         times: int | None,
     ) -> None:
-        self._book = book
+        self._book, self._port = book, port_id
         self._opcode = None if opcode is None else unsigned("opcode", opcode, 8)
         self._queue = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         self._nsid = None if nsid is None else unsigned("nsid", nsid, 32)
@@ -77,6 +78,8 @@ class CommandMatch:
             if lba >= lbas.stop or lba + more_blocks < lbas.start:
                 return False
         if self._queue is not None and self._queue != queue:
+            return False
+        if self._port is not None and self._port != entry[ORIGIN].port_id:
             return False
         opcode, nsid = _unpack_head(raw)
         return (
@@ -117,8 +120,14 @@ class CommandMatch:
 
         return self._add(f"delay by {seconds} s", act)
 
-    def hold(self) -> Rule:
-        """Carry the command out, and answer at `Rule.release`, or when the host aborts it."""
+    def hold(self, *, before: bool = False) -> Rule:
+        """Carry the command out, and answer at `Rule.release`, or when the host aborts it.
+
+        With `before`, take its data but carry it out only at the release. A write then lands even
+        if its connection has ended meanwhile.
+        """
+        if before:
+            return self._add("hold before", lambda rule, entry, plan: rule.block(plan))
 
         def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
             plan.holders.add(rule)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ipaddress
+import dataclasses
 import uuid
 
 from rdmapy import __version__
-from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Namespace
+from rdmapy.nvme.target.catalog import MAX_NAMESPACES
 from rdmapy.nvme.target.controller import (
     CRITICAL_TEMPERATURE,
     ERROR_LOG_ENTRIES,
@@ -16,18 +16,14 @@ from rdmapy.nvme.target.controller import (
     WARNING_TEMPERATURE,
     Controller,
 )
+from rdmapy.nvme.target.discovery import discovery_log
+from rdmapy.nvme.target.namespace import Namespace
+from rdmapy.nvme.target.ports import ANA_GROUPS
 from rdmapy.nvme.target.task import Refusal
-from rdmapy.nvme.wire import admin, identify
-from rdmapy.nvme.wire.discovery import (
-    AddressFamily,
-    DiscoveryEntry,
-    SubsystemType,
-    pack_discovery_log,
-)
+from rdmapy.nvme.wire import admin, ana, identify
 from rdmapy.nvme.wire.identify import ControllerInfo, LBAFormat, NamespaceInfo, NVMLimits
 from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog
 from rdmapy.nvme.wire.namespaces import NamespaceDescriptors, pack_namespace_list
-from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
 from rdmapy.nvme.wire.properties import Version
 from rdmapy.nvme.wire.status import Status
@@ -38,6 +34,7 @@ _FIRMWARE = __version__[:8]
 _ONE_READ_ONLY_SLOT = 0b11
 _FLUSHES_ALL_NAMESPACES = 0b110
 _DEALLOCATED_READS_ZEROS = 0b1001
+_OUT_OF_REACH = ana.ANAState.INACCESSIBLE, ana.ANAState.PERSISTENT_LOSS
 
 
 def identify_data(controller: Controller, request: admin.IdentifyRequest) -> bytes:
@@ -57,10 +54,11 @@ def identify_data(controller: Controller, request: admin.IdentifyRequest) -> byt
         raise Refusal(Status.INVALID_FIELD)
     namespace = namespaces.get(nsid)
     if kind == IdentifyType.NAMESPACE and 0 < nsid <= MAX_NAMESPACES:
-        return (NamespaceInfo() if namespace is None else _namespace_info(namespace)).pack()
+        info = NamespaceInfo() if namespace is None else _namespace_info(controller, namespace)
+        return info.pack()
     if namespace is None:
         raise Refusal(Status.INVALID_NAMESPACE)
-    return NamespaceDescriptors(uuid=namespace.uuid).pack()
+    return NamespaceDescriptors(nguid=namespace.uuid.bytes, uuid=namespace.uuid).pack()
 
 
 def _controller_info(controller: Controller) -> ControllerInfo:
@@ -70,7 +68,7 @@ def _controller_info(controller: Controller) -> ControllerInfo:
         identify.ONCS_COMPARE | identify.ONCS_DATASET_MANAGEMENT | identify.ONCS_WRITE_ZEROES
     )
     in_capsule = identify.SGLS_IN_CAPSULE if limits.inline_size else 0
-    return ControllerInfo(
+    info = ControllerInfo(
         serial=uuid.uuid5(uuid.NAMESPACE_URL, nqn).hex[:20],
         model="rdmapy test target",
         firmware=_FIRMWARE,
@@ -97,16 +95,31 @@ def _controller_info(controller: Controller) -> ControllerInfo:
         subsystem_nqn=nqn,
         ioccsz=identify.capsule_units(limits.inline_size),
     )
+    if not stores or not limits.ana:
+        return info
+    return dataclasses.replace(
+        info,
+        cmic=info.cmic | identify.CMIC_ANA,
+        oaes=info.oaes | admin.ANA_CHANGE_NOTICES,
+        anatt=limits.ana_transition_time,
+        anacap=ana.ANACAP_ALL_STATES,
+        anagrpmax=ANA_GROUPS,
+        nanagrpid=ANA_GROUPS,
+        mnan=MAX_NAMESPACES,
+    )
 
 
-def _namespace_info(namespace: Namespace) -> NamespaceInfo:
+def _namespace_info(controller: Controller, namespace: Namespace) -> NamespaceInfo:
+    known = controller.ana_state(namespace) not in _OUT_OF_REACH
     return NamespaceInfo(
         nsze=namespace.blocks,
         ncap=namespace.blocks,
-        nuse=namespace.blocks,
+        nuse=namespace.blocks if known else 0,
         nmic=identify.NMIC_SHARED,
         dlfeat=_DEALLOCATED_READS_ZEROS,
-        nvmcap=namespace.storage.size,
+        nvmcap=namespace.blocks * namespace.block_size if known else 0,
+        anagrpid=namespace.ana_group if controller.server.catalog.limits.ana else 0,
+        nguid=namespace.uuid.bytes,
         lba_formats=(LBAFormat(lbads=namespace.block_size.bit_length() - 1),),
     )
 
@@ -117,7 +130,9 @@ def log_data(controller: Controller, request: admin.LogRequest) -> bytes:
     if controller.is_discovery != (page == LogPage.DISCOVERY):
         raise Refusal(Status.INVALID_LOG_PAGE)
     if page == LogPage.DISCOVERY:
-        return _discovery_log(controller)
+        return discovery_log(controller)
+    if page == LogPage.ANA and controller.server.catalog.limits.ana:
+        return _ana_log(controller, request)
     if page == LogPage.ERROR:
         entries = b"".join(entry.pack() for entry in controller.errors)
         return entries.ljust(ERROR_LOG_ENTRIES * ErrorLogEntry.SIZE, b"\0")
@@ -146,26 +161,16 @@ def _smart_log(controller: Controller) -> SmartLog:
     )
 
 
-def discovery_entry(address: str, port: int, nqn: str, kind: SubsystemType) -> DiscoveryEntry:
-    ip = ipaddress.ip_address(address.partition("%")[0])
-    ip = getattr(ip, "ipv4_mapped", None) or ip
-    return DiscoveryEntry(
-        address_family=AddressFamily.IPV4 if ip.version == 4 else AddressFamily.IPV6,
-        subsystem_type=kind,
-        port_id=1,
-        service_id=str(port),
-        subsystem_nqn=nqn,
-        address=str(ip),
+def _ana_log(controller: Controller, request: admin.LogRequest) -> bytes:
+    changes, states = controller.ana_changes(), controller.port.groups
+    groups = tuple(
+        ana.ANAGroup(
+            group_id=group,
+            state=states[group].state,
+            nsids=() if request.specific & ana.GROUPS_ONLY else tuple(nsids),
+            change_count=1 + changes[group],
+        )
+        for group, nsids in controller.ana_groups().items()
     )
-
-
-def _discovery_log(controller: Controller) -> bytes:
-    catalog, here = controller.server.catalog, controller.admin_queue.link.address
-    generation = catalog.generation  # first, so that a change meanwhile makes the host ask again
-    entries = [discovery_entry(*here, DISCOVERY_NQN, SubsystemType.CURRENT_DISCOVERY)]
-    entries += [
-        discovery_entry(*here, subsystem.nqn, SubsystemType.NVM)
-        for subsystem in list(catalog.subsystems.values())
-        if subsystem.admits(controller.host.host_nqn)
-    ]
-    return pack_discovery_log(entries + catalog.referrals, generation=generation)
+    log = ana.ANALog(change_count=changes.total(), groups=groups)
+    return log.pack().ljust(ana.log_size(_controller_info(controller)), b"\0")

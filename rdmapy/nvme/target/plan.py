@@ -23,6 +23,7 @@ class Plan:
         completion_edit: turns the completion into the bytes to send instead.
         outcome: the status and result, once the command's work is done.
         holders: the rules that hold its answer. That also waits until `delay` is 0.
+        blockers: the rules that keep it from being carried out. `work` is then what it has to do.
         release: has its queue look at it again. Safe in any thread, and any number of times.
     """
 
@@ -34,6 +35,9 @@ class Plan:
         self.outcome: tuple[int, int] | None = None
         self.delay = 0.0
         self.holders: set[RuleCore] = set()
+        self.blockers: set[RuleCore] = set()
+        self.work: Callable[[], object] | None = None
+        self.watchers: list[RuleCore] = []  # those that count it only once it has arrived whole
         self.release = release
 
     def edited(self, data: Data) -> memoryview:
@@ -42,6 +46,12 @@ class Plan:
             edit(view)
         return view
 
+    def arrive(self) -> None:
+        """Nothing more of the command will come from the host."""
+        while self.watchers:
+            self.watchers.pop().count_arrival()
+
     def forget(self) -> None:
-        for rule in self.holders.copy():
+        self.arrive()
+        for rule in self.holders | self.blockers:
             rule.held.pop(self, None)

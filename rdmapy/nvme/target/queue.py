@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 from rdmapy._base.records import place_of, struct_of
 from rdmapy.nvme.target import fabrics
 from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
+from rdmapy.nvme.target.ports import Port
 from rdmapy.nvme.target.records import Origin
 from rdmapy.nvme.target.task import Task
 from rdmapy.nvme.transport.link import Link
 from rdmapy.nvme.wire.command import USES_SGL, Command
-from rdmapy.nvme.wire.opcodes import AdminOpcode
+from rdmapy.nvme.wire.opcodes import AdminOpcode, IOOpcode
 from rdmapy.nvme.wire.sgl import KeyedSGL
 from rdmapy.nvme.wire.status import Status
 
@@ -31,6 +32,7 @@ _SGL_AND_FUSED_BITS = 0xC3
 # A doorbell is costly, but a host that gets no answer until the last has nothing to do meanwhile.
 _COMMANDS_A_DOORBELL = 8
 _FABRICS = int(AdminOpcode.FABRICS)
+_WRITES = {IOOpcode.WRITE, IOOpcode.WRITE_ZEROES, IOOpcode.DATASET_MANAGEMENT, IOOpcode.COPY}
 _COMMAND_SIZE = Command.SIZE
 _SGL_OFFSET = place_of(Command, "sgl")[0]
 _unpack_head = struct_of(Command, "opcode", "flags", "command_id", "nsid").unpack
@@ -44,18 +46,18 @@ class Queue:
         depth: the commands that it has room for. `size` is what the Connect then asked for.
         execute: carries out any command that is not a Fabrics command.
         active: the commands that have no answer yet, by id.
-        parked: those among them whose answer a plan keeps back.
+        parked: those among them that a plan keeps back. A late write is here even after `close`.
         heard: when the last command came.
         last_connect: when the last Connect came, or else the connection.
     """
 
-    def __init__(self, server: Server, queue_id: int, depth: int, link: Link) -> None:
+    def __init__(self, server: Server, port: Port, queue_id: int, depth: int, link: Link) -> None:
         limits = server.catalog.limits
-        self.server, self.link = server, link
+        self.server, self.port, self.link = server, port, link
         self.id, self.depth, self.size = queue_id, depth, depth
         self.max_transfer = limits.max_transfer
         self.capsule_size = Command.SIZE + (limits.inline_size if queue_id else 0)
-        self.origin = Origin(queue_id)
+        self.origin = Origin(queue_id, port_id=port.id)
         self.controller: Controller | None = None
         self.execute: Callable[[Task], None] = fabrics.refuse_before_connect
         self.flow_control = True
@@ -91,10 +93,8 @@ class Queue:
                     self._refuse_conflict(task)
                 elif rules.commands and opcode in rules.opcodes and self._preempted(task):
                     pass
-                elif flags & _SGL_AND_FUSED_BITS != USES_SGL:
-                    task.complete(Status.INVALID_FIELD | DO_NOT_RETRY)
-                elif opcode == _FABRICS:
-                    fabrics.execute(task)
+                elif flags & _SGL_AND_FUSED_BITS != USES_SGL or opcode == _FABRICS:
+                    self._dispatch(task)
                 else:
                     self.execute(task)
             except Exception as error:
@@ -104,6 +104,14 @@ class Queue:
             if (unflushed := unflushed + 1) == _COMMANDS_A_DOORBELL:
                 link.flush()
                 unflushed = 0
+
+    def _dispatch(self, task: Task) -> None:
+        if task.capsule[1] & _SGL_AND_FUSED_BITS != USES_SGL:
+            task.complete(Status.INVALID_FIELD | DO_NOT_RETRY)
+        elif task.opcode == _FABRICS:
+            fabrics.execute(task)
+        else:
+            self.execute(task)
 
     def _supersedes(self, task: Task) -> bool:
         """SPDK's host forgets its event requests when it detaches, and uses their ids again."""
@@ -128,19 +136,38 @@ class Queue:
             return link.stalled and link.ended is not None
         if plan.disconnect:
             link.end("a rule said so")
-        elif link.ended is None:
-            if plan.failure is None:
-                return False
+        elif link.ended is not None:
+            pass
+        elif plan.failure is not None:
             task.complete(*plan.failure)
+        elif plan.blockers and not self._waits_with_its_data(task):
+            self.postpone(task, plan, functools.partial(self._dispatch, task))
+        else:
+            return False
         return True
+
+    def _waits_with_its_data(self, task: Task) -> bool:
+        """Whether a plan blocks it in `Task.take`, when it has been admitted."""
+        takes = task.opcode & 1 or task.opcode == IOOpcode.WRITE_ZEROES
+        return bool(self.id and takes and task.opcode != _FABRICS)
+
+    def postpone(self, task: Task, plan: Plan, work: Callable[[], object]) -> None:
+        """Do `work` once no rule blocks the command."""
+        self.parked[plan], plan.work = task, work
+        plan.arrive()
+        self._go_on_if_due(plan)
 
     def park(self, task: Task, plan: Plan) -> None:
         """Keep the answer back for as long as `plan` says."""
+        if self.active.get(task.command_id) is not task:  # a late write, with nobody to answer
+            plan.forget()
+            return
         self.parked[plan] = task
+        plan.arrive()
         if plan.delay:
             self.server.loop.call_later(plan.delay, functools.partial(self._end_delay, plan))
         else:
-            self._answer_if_due(plan)
+            self._go_on_if_due(plan)
 
     def _end_delay(self, plan: Plan) -> None:
         plan.delay = 0
@@ -151,23 +178,40 @@ class Queue:
 
     def _resume(self, plan: Plan) -> None:
         if plan in self.parked:
-            self._answer_if_due(plan)
-            self.link.wake()
+            self._go_on_if_due(plan)
+            if self.link.ended is None:
+                self.link.wake()
 
-    def _answer_if_due(self, plan: Plan) -> None:
-        if not plan.delay and not plan.holders:
+    def _go_on_if_due(self, plan: Plan) -> None:
+        if plan.blockers:
+            return
+        if plan.work is not None:
+            task, work, plan.work = self.parked.pop(plan), plan.work, None
+            self.server.late_writes.pop(task, None)
+            try:
+                if self.link.ended is None or self._outlives_the_link(task):
+                    work()
+            except Exception as error:
+                task.fail(error)
+        elif not plan.delay and not plan.holders:
             task = self.parked.pop(plan)
             if plan.drop:
                 self.forget(task)
             else:
                 task.complete(*plan.outcome or ())
 
+    def _outlives_the_link(self, task: Task) -> bool:
+        plain = task.capsule[1] & _SGL_AND_FUSED_BITS == USES_SGL
+        return bool(self.id and plain and task.opcode in _WRITES)
+
     def take_back(self, task: Task) -> None:
         """Keep the rules from a command that is answered some other way, or not at all."""
         plan, task.plan = task.plan, None
         if plan is not None:
             plan.forget()
+            plan.work = None
             self.parked.pop(plan, None)
+            self.server.late_writes.pop(task, None)
 
     def forget(self, task: Task) -> None:
         """Never answer it."""
@@ -177,6 +221,10 @@ class Queue:
     def close(self) -> None:
         """Once its link has ended."""
         for task in list(self.active.values()):
-            self.forget(task)
+            if task.plan is not None and task.plan.work and self._outlives_the_link(task):
+                del self.active[task.command_id]
+                self.server.keep_late_write(task)
+            else:
+                self.forget(task)
         if self.controller is not None:
             self.controller.detach(self)

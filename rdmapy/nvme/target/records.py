@@ -21,6 +21,7 @@ class SeenRequest:
         peer: the host's address and port.
         time: when the target took it up, by `time.monotonic`.
         rejected_with: the private data of the reject, or None if it was not rejected.
+        port_id: the `id` of the `TargetPort` that it came to.
     """
 
     request: CMRequest
@@ -28,6 +29,7 @@ class SeenRequest:
     peer: tuple[str, int]
     time: float
     rejected_with: bytes | None = None
+    port_id: int = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class SeenCommand:
         time: when the target took it up, by `time.monotonic`. Up to eight commands that were
             waiting together share the time of the first.
         status: what it was answered with, or None if it had no answer when you asked.
+        port_id: the `id` of the `TargetPort` that it came to.
     """
 
     command: Command
@@ -51,6 +54,7 @@ class SeenCommand:
     subsystem: str | None
     time: float
     status: Status | None
+    port_id: int = 1
 
     def __str__(self) -> str:
         outcome = "no answer" if self.status is None else self.status.text
@@ -65,6 +69,7 @@ class Origin(NamedTuple):
     controller_id: int | None = None
     host_nqn: str | None = None
     subsystem: str | None = None
+    port_id: int = 1
 
 
 # The cheapest record that can be changed: the command's bytes, its origin, its time, its status.

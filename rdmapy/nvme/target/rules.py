@@ -18,6 +18,7 @@ from rdmapy._base.waiting import Signal, deadline_after, run, until
 from rdmapy.errors import ClosedError, TimedOut
 from rdmapy.nvme.target.plan import Plan
 from rdmapy.nvme.target.records import Entry, SeenRequest
+from rdmapy.nvme.target.runner import Runner
 from rdmapy.nvme.transport import insist
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class RuleCore:
         home: the list of the book that it is in while it acts.
         matches: a cheap test that raises nothing. `when` is the test's own, and comes second.
         decided: whether an older rule has had its way, so that this one waits for the next match.
+        arriving: those among its `hits` whose data is still on its way, which `wait` leaves out.
     """
 
     book: RuleBook
@@ -49,8 +51,14 @@ class RuleCore:
     times: int | None
     decided: Callable[[Any], object] | None
     hits: int = 0
+    arriving: int = 0
+    blocks: bool = False
     removed: bool = False
     held: dict[Plan, None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def settled_hits(self) -> int:
+        return max(self.hits - self.arriving, 0)
 
     def apply(self, subject: object, decision: object) -> bool:
         """To a subject that matches. Returns whether it has acted."""
@@ -74,9 +82,22 @@ class RuleCore:
         self.book.notify()
         return True
 
+    def block(self, plan: Plan) -> None:
+        """Keep the command from being carried out."""
+        self.blocks = True
+        self.arriving += 1
+        plan.watchers.append(self)
+        plan.blockers.add(self)
+        self.held[plan] = None
+
+    def count_arrival(self) -> None:
+        self.arriving -= 1
+        self.book.notify()
+
     def release(self, plans: Iterable[Plan] | None = None) -> None:
         for plan in list(self.held) if plans is None else plans:
             plan.holders.discard(self)
+            plan.blockers.discard(self)
             plan.release(plan)
             self.held.pop(plan, None)  # last, so that a repeat finishes what was interrupted
 
@@ -125,29 +146,38 @@ class Rule:
         hits = integer("hits", hits, 0, sys.maxsize if rule.times is None else rule.times)
 
         def settled() -> bool:
-            return rule.hits >= hits or rule.removed or book.closed or book.failure is not None
+            return (
+                rule.settled_hits >= hits or rule.removed or book.closed or book.failure is not None
+            )
 
         in_time = run(until(settled, book, deadline_after(timeout)))
         book.raise_failure()
-        if rule.hits < hits:
-            so_far = f"the rule ({rule.name}) has acted {rule.hits} of {hits} times"
+        if (counted := rule.settled_hits) < hits:
+            so_far = f"the rule ({rule.name}) has acted {counted} of {hits} times"
             if in_time:
                 raise ClosedError(f"{so_far}, and it was removed or its target is closed")
             raise TimedOut(so_far)
 
     def release(self) -> None:
-        """Answer the commands that it holds now, oldest first. It goes on holding later ones."""
+        """Let the commands that it holds now go on, oldest first. It goes on holding later ones."""
         insist(self._core.release, list(self._core.held))
+        self._let_writes_land()
 
     def remove(self) -> None:
         """Stop acting, and release what it holds. This may be repeated."""
         insist(self._core.remove)
+        self._let_writes_land()
+
+    def _let_writes_land(self) -> None:
+        if self._core.blocks:
+            self._core.book.runner.catch_up()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         insist(self._core.remove)
+        self._let_writes_land()
 
     def __repr__(self) -> str:
         return f"<Rule: {self._core.name}, {self._core.hits} hits>"
@@ -160,8 +190,9 @@ class RuleBook(Signal):
         opcodes: no rule matches a command with another. It only grows, so it needs no lock.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, runner: Runner) -> None:
         super().__init__()
+        self.runner = runner
         self.commands: list[RuleCore] = []
         self.requests: list[RuleCore] = []
         self.opcodes: set[int] = set()

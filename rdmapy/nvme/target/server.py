@@ -13,16 +13,20 @@ import weakref
 from typing import TYPE_CHECKING
 
 from rdmapy._base.event_loop import EventLoop
+from rdmapy._base.waiting import Signal
 from rdmapy.errors import RdmaError
-from rdmapy.nvme.target.catalog import Catalog, Subsystem
+from rdmapy.nvme.target.catalog import Catalog
 from rdmapy.nvme.target.controller import Controller
+from rdmapy.nvme.target.discovery import numeric_address
+from rdmapy.nvme.target.ports import Port
 from rdmapy.nvme.target.queue import Queue
 from rdmapy.nvme.target.records import Entry, SeenRequest
 from rdmapy.nvme.target.rules import RuleBook
-from rdmapy.nvme.transport.port import Port, QueueRequest
+from rdmapy.nvme.target.task import Task
+from rdmapy.nvme.transport.port import Port as Listener
+from rdmapy.nvme.transport.port import QueueRequest
 from rdmapy.nvme.wire.cm import ADMIN_QUEUE_DEPTH, CMReject, CMReply, CMRequest, CMStatus
 from rdmapy.nvme.wire.command import Command
-from rdmapy.nvme.wire.opcodes import LogPage
 
 if TYPE_CHECKING:
     from rdmapy.nvme.transport.rdma_link import RdmaLink
@@ -32,6 +36,7 @@ _log = logging.getLogger("rdmapy.nvme.target")
 _NO_RESOURCES = CMReject(status=CMStatus.NO_RESOURCES).pack()
 # How long a queue with no controller keeps its place when another asks for that.
 _CONNECT_SECONDS = 5
+_MOST_LATE_WRITES = 256
 
 
 def _report(rules: RuleBook, server: weakref.ref[Server], error: Exception) -> None:
@@ -46,6 +51,10 @@ class Server:
     """From one `Target.start` to the next stop.
 
     Its thread opens and closes all that it needs, since no signal handler interrupts that thread.
+
+    Attributes:
+        late_writes: those that a rule still blocks after their connection has ended, oldest first.
+        progress: notified when it has done an errand, and when it has finished.
     """
 
     def __init__(
@@ -57,6 +66,9 @@ class Server:
     ) -> None:
         self.catalog, self.rules, self.commands = catalog, rules, commands
         self.controllers: dict[tuple[str, int], Controller] = {}
+        self.listeners: dict[Port, Listener] = {}
+        self.late_writes: dict[Task, None] = {}
+        self.progress = Signal()
         self.loop = EventLoop(
             "rdmapy-nvme-target", functools.partial(_report, rules, weakref.ref(self))
         )
@@ -64,79 +76,121 @@ class Server:
         self.answering = threading.RLock()
         self._requests = requests
         self._links: dict[RdmaLink, Queue] = {}
-        self._port_number = 0
+        self._begun = self._finished = False
         self._start_error: BaseException | None = None
         self._starting = threading.Lock()
         self._starting.acquire()
 
-    def start(self, address: str, port: int) -> int:
-        """Returns the port once it listens. This may be repeated."""
-        self.loop.start(functools.partial(self._run, address, port))
+    def start(self) -> None:
+        """Returns once it listens. This may be repeated."""
+        self.loop.start(self._run)
         with self._starting:
             error, self._start_error = self._start_error, None
         if error is not None:
             raise error
-        return self._port_number or port
 
-    def disconnect(self, reason: str) -> None:
-        for link in list(self._links):
+    @property
+    def running(self) -> bool:
+        """Whether its thread does, or will do, what it is told."""
+        return not self._finished and (self._begun or not self.loop.stopping)
+
+    def links(self, port: Port | None = None) -> list[RdmaLink]:
+        """Those that work: of one port, or of all."""
+        found = self._links.copy().items()
+        return [link for link, queue in found if link.ended is None and port in (None, queue.port)]
+
+    def disconnect(self, reason: str, port: Port | None = None) -> None:
+        for link in self.links(port):
             link.end(reason)
 
-    def announce_namespace(self, subsystem: Subsystem, nsid: int) -> None:
-        self.loop.call_soon(functools.partial(self._announce, subsystem, nsid))
-
-    def announce_discovery(self) -> None:
-        self.loop.call_soon(functools.partial(self._announce, self.catalog.discovery, 0))
-
-    def _announce(self, subsystem: Subsystem, nsid: int) -> None:
-        for controller in self.controllers.values():
-            if controller.subsystem is not subsystem:
-                continue
-            if nsid:
-                controller.changed_namespaces.add(nsid)
-            controller.announce(LogPage.CHANGED_NAMESPACES if nsid else LogPage.DISCOVERY)
-
-    def _run(self, address: str, number: int) -> None:
-        try:
-            if self.loop.stopping:
-                return
-            port = Port(address, number, self.catalog.path_options, self.loop, self._take_requests)
-            self._port_number = port.number
-        except BaseException as error:
-            self._start_error = error
-            self.loop.stop()
+    def update_port(self, port: Port) -> None:
+        """Listen or stop, as `port.up` says."""
+        if port.up == (port in self.listeners):
             return
-        finally:
-            self._starting.release()
+        if port.up:
+            try:
+                self._listen(port)
+            except Exception:
+                port.up = False
+                raise
+        else:
+            self.listeners.pop(port).close()
+            self.disconnect("its port was stopped", port)
+        self.catalog.announce_discovery()
+
+    def keep_late_write(self, task: Task) -> None:
+        self.late_writes[task] = None
+        if len(self.late_writes) > _MOST_LATE_WRITES:
+            oldest = next(iter(self.late_writes))
+            oldest.queue.take_back(oldest)
+
+    def _listen(self, port: Port) -> None:
+        take = functools.partial(self._take_requests, port)
+        listener = Listener(port.address, port.number, self.catalog.path_options, self.loop, take)
+        self.listeners[port], port.number = listener, listener.number
+        port.numeric_address = numeric_address(port.address)
+        listener.wake()
+
+    def _run(self) -> None:
+        self._begun = True
         try:
-            port.wake()
-            self.loop.run()
+            if self._open():
+                self.loop.run()
         except BaseException as error:
             self.rules.record_failure(error)
         finally:
+            self._close()
+
+    def _open(self) -> bool:
+        try:
+            for port in self.catalog.ports[:]:
+                if port.up and not self.loop.stopping:
+                    self._listen(port)
+        except BaseException as error:
+            self._start_error = error
+            self._close()  # first, so that whoever hears of it can listen there
+            return False
+        finally:
+            self._starting.release()
+        return True
+
+    def _close(self) -> None:
+        try:
             self.loop.stop()
-            port.close()
+            while self.listeners:
+                self.listeners.popitem()[1].close()
             for link in list(self._links):
                 link.close()
+            for task in list(self.late_writes):
+                task.queue.take_back(task)
+        finally:
+            self._finished = True
+            self.progress.notify()
 
-    def _take_requests(self, port: Port) -> None:
+    def _take_requests(self, port: Port, listener: Listener) -> None:
+        if self.loop.stopping or self.listeners.get(port) is not listener:
+            return
         try:
-            request = None if self.loop.stopping else port.next_request()
+            request = listener.next_request()
         except RdmaError as error:
             if not self.loop.stopping:
                 self.rules.record_failure(error)
             self.loop.stop()
             return
         if request is not None:
-            port.wake()  # for the next one, whatever becomes of this
+            listener.wake()  # for the next one, whatever becomes of this
             with contextlib.closing(request):
-                self._answer(request)
+                self._answer(port, request)
 
-    def _answer(self, request: QueueRequest) -> None:
+    def _answer(self, port: Port, request: QueueRequest) -> None:
         data = request.private_data
         asked = CMRequest.unpack(data.ljust(CMRequest.SIZE, b"\0"))
         seen = SeenRequest(
-            request=asked, private_data=data, peer=request.peer, time=time.monotonic()
+            request=asked,
+            private_data=data,
+            peer=request.peer,
+            time=time.monotonic(),
+            port_id=port.id,
         )
         rejection = self.rules.rejection_for(seen)
         if rejection is None and (status := self._fault_of(request, asked)):
@@ -144,7 +198,7 @@ class Server:
         with self.answering:
             try:
                 if rejection is None:
-                    self._accept(request, asked.queue_id, asked.host_sq_size + 1)
+                    self._accept(port, request, asked.queue_id, asked.host_sq_size + 1)
                 else:
                     request.reject(rejection)
             except BaseException:
@@ -168,7 +222,7 @@ class Server:
         return fault or (None if self._make_room() else CMStatus.NO_RESOURCES)
 
     def _make_room(self) -> bool:
-        if self.connections < self.catalog.limits.max_connections:
+        if len(self.links()) < self.catalog.limits.max_connections:
             return True
         overdue = time.monotonic() - _CONNECT_SECONDS
         for link, queue in self._links.items():
@@ -178,15 +232,14 @@ class Server:
                 return True
         return False
 
-    @property
-    def connections(self) -> int:
-        return sum(link.ended is None for link in list(self._links))
-
-    def _accept(self, request: QueueRequest, queue_id: int, depth: int) -> None:
+    def _accept(self, port: Port, request: QueueRequest, queue_id: int, depth: int) -> None:
         reply = CMReply(controller_rq_size=depth).pack()
         capsule_size = Command.SIZE + self.catalog.limits.inline_size
-        link = request.accept(reply, depth, capsule_size, _NO_RESOURCES)
-        queue = Queue(self, queue_id, depth, link)
+        self.adopt(port, queue_id, depth, request.accept(reply, depth, capsule_size, _NO_RESOURCES))
+
+    def adopt(self, port: Port, queue_id: int, depth: int, link: RdmaLink) -> None:
+        """Serve a connection as a queue."""
+        queue = Queue(self, port, queue_id, depth, link)
 
         def forget() -> None:
             del self._links[link]

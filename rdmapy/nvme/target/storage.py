@@ -21,7 +21,8 @@ class Storage:
     """The first `size` bytes of a file. Writes go straight to the kernel."""
 
     _file: io.FileIO
-    size: int
+    _name = "the memory"
+    size: int  # it only grows, since a command under way may reach beyond a namespace that shrank
 
     def _open(self, opener: Callable[..., int], *arguments: object) -> None:
         """Without a step of Python in between, at which a signal could lose the descriptor."""
@@ -68,6 +69,15 @@ class Storage:
         for offset in range(start, end, _ZEROS_AT_ONCE):
             self.write(offset, zeros[: end - offset])
 
+    def extend(self, size: int) -> None:
+        """Make it at least that large."""
+        length = self._file.seek(0, os.SEEK_END)
+        if size > length:
+            if stat.S_ISBLK(os.fstat(self._file.fileno()).st_mode):
+                raise ValueError(f"{self._name} has {length} bytes, not {size}")
+            self._file.truncate(size)
+        self.size = max(self.size, size)
+
     def flush(self) -> None:
         os.fdatasync(self._file.fileno())
 
@@ -92,9 +102,12 @@ class MemoryStorage(Storage):
             if hasattr(self, "_file") or not (code := ctypes.get_errno()):
                 raise
             raise OSError(code, os.strerror(code)) from None  # the descriptor was -1
-        self.size = size
-        self._file.truncate(size)
-        self._pages = memoryview(mmap.mmap(self._file.fileno(), size))
+        self.size = 0
+        self.extend(size)
+
+    def extend(self, size: int) -> None:
+        super().extend(size)
+        self._pages = memoryview(mmap.mmap(self._file.fileno(), self.size))
 
     def read(self, offset: int, length: int) -> memoryview:
         return self._pages[offset : offset + length]
@@ -121,7 +134,8 @@ class FileStorage(Storage):
             flags, size = os.O_CREAT, size or size_if_new
         self._open(os.open, path, os.O_RDWR | flags, 0o666)
         try:
-            self.size = self._fit(path, size, block_size)
+            self._name, self.size = path, 0
+            self.extend(self._fit(path, size, block_size))
         except BaseException:
             self._file.close()
             raise
@@ -135,8 +149,4 @@ class FileStorage(Storage):
             size = length - length % block_size
             if not size:
                 raise ValueError(f"{path} has {length} bytes, less than a block of {block_size}")
-        elif size > length:
-            if stat.S_ISBLK(mode):
-                raise ValueError(f"{path} has {length} bytes, not {size}")
-            self._file.truncate(size)
         return size

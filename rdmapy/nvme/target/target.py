@@ -12,17 +12,13 @@ from typing import TYPE_CHECKING
 from rdmapy._base.checks import BytesLike, instance, integer, unsigned
 from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
-from rdmapy.nvme.target.catalog import (
-    MAX_NAMESPACES,
-    Catalog,
-    Limits,
-    Subsystem,
-    TargetNamespace,
-    check_hosts,
-)
+from rdmapy.errors import RdmaError
+from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Catalog, Limits, Subsystem, check_hosts
 from rdmapy.nvme.target.controller_ids import ControllerIds
+from rdmapy.nvme.target.discovery import discovery_entry
 from rdmapy.nvme.target.match import CommandMatch
-from rdmapy.nvme.target.pages import discovery_entry
+from rdmapy.nvme.target.namespace import TargetNamespace, check_size
+from rdmapy.nvme.target.ports import MAX_PORTS, TargetPort, check_group
 from rdmapy.nvme.target.records import Entry, SeenCommand, SeenRequest, decode
 from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
 from rdmapy.nvme.target.server import Server
@@ -37,14 +33,13 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _DEFAULT_SIZE = 64 << 20
-_LARGEST_SIZE = 1 << 46
 
 
 class Target(Resource):
     """An NVMe-oF target that misbehaves on request: a test tool, not a storage server.
 
-    It listens from `with` or `start` on, and works on a thread of its own. It begins with
-    discovery and one subsystem, which has one namespace with the id 1. Where a method takes
+    It listens from `with` or `start` on, and works on a thread of its own. It begins with one
+    port, discovery and one subsystem, which has one namespace with the id 1. Where a method takes
     `subsystem`, that first one is the default.
 
     Args:
@@ -62,10 +57,10 @@ class Target(Resource):
             which within one process they have anyway.
         history: how many of the latest requests and commands it remembers.
         traffic_class: with `ack_timeout`, as for `rdmapy.listen`.
+        ana: whether its controllers report asymmetric namespace access.
+        ana_transition_time: ANATT, the seconds that it says a change of ANA state may take.
 
     Attributes:
-        address: as given.
-        port: as given, or the one that was picked.
         subsystem: as given.
     """
 
@@ -88,10 +83,10 @@ class Target(Resource):
         history: int = 10_000,
         traffic_class: int | None = None,
         ack_timeout: int | None = None,
+        ana: bool = True,
+        ana_transition_time: int = 10,
     ) -> None:
-        if not instance("address", address, str):
-            raise ValueError("address is empty; name the local address to listen on")
-        self.address, self.port, self.subsystem = address, unsigned("port", port, 16), subsystem
+        self.subsystem = subsystem
         limits = Limits(
             inline_size=inline_size,
             max_transfer=max_transfer,
@@ -99,17 +94,21 @@ class Target(Resource):
             max_io_queues=max_io_queues,
             max_connections=max_connections,
             first_controller_id=first_controller_id,
+            ana=ana,
+            ana_transition_time=ana_transition_time,
         )
         history = unsigned("history", history, 31)
         self._requests: collections.deque[SeenRequest] = collections.deque(maxlen=history)
         self._commands: collections.deque[Entry] = collections.deque(maxlen=history)
         self._catalog = catalog = Catalog(limits)
-        self._core = self._rules = rules = RuleBook()
+        self._core = self._rules = rules = RuleBook(catalog.runner)
+        self._ports: list[TargetPort] = []
+        self._new_port(address, port)
         self._catalog.path_options = PathOptions(traffic_class, ack_timeout)
-        self._servers: list[Server] = []  # the one that runs, if any
-        servers = self._servers
+        self._servers = servers = catalog.runner.servers
 
         def shut_down() -> None:
+            catalog.closed = True
             rules.close()
             for server in servers:
                 server.loop.stop()
@@ -133,7 +132,7 @@ class Target(Resource):
         return self
 
     def start(self) -> None:
-        """Listen, if it does not already.
+        """Listen, if it does not already, on every port that has not been stopped by itself.
 
         Raises:
             AddressError: the port is in use, or no RDMA device serves the address.
@@ -145,7 +144,7 @@ class Target(Resource):
         for server in self._servers[:]:
             if self._handle.closed:  # meanwhile, by someone who may not have seen this server
                 server.loop.stop()
-            self.port = server.start(self.address, self.port)
+            server.start()
 
     def stop(self) -> None:
         """Stop listening and drop every connection. Data, rules and records stay."""
@@ -215,6 +214,7 @@ class Target(Resource):
         block_size: int = 512,
         file: str | os.PathLike[str] | None = None,
         subsystem: str | None = None,
+        ana_group: int = 1,
     ) -> TargetNamespace:
         """Add a namespace with the lowest free id. Connected hosts are told.
 
@@ -223,15 +223,15 @@ class Target(Resource):
             block_size: a power of two from 512 to 65536.
             file: where its blocks are, instead of in memory. The file is created if it is missing
                 and extended if it is shorter than `size`, but never truncated.
+            ana_group: its ANA group, from 1 to 32.
         """
         parent = self._subsystem(subsystem)
         largest = min(65536, self._catalog.limits.max_transfer)
         if integer("block_size", block_size, 512, largest) & block_size - 1:
             raise ValueError(f"block_size must be a power of two, but is {block_size}")
-        if size is not None and integer("size", size, block_size, _LARGEST_SIZE) % block_size:
-            raise ValueError(f"size must be a multiple of {block_size} bytes, but is {size}")
-        nsid = next(number for number in itertools.count(1) if number not in parent.namespaces)
-        if nsid > MAX_NAMESPACES:
+        size = None if size is None else check_size(size, block_size)
+        ana_group = check_group(ana_group, "ana_group")
+        if (nsid := parent.free_nsid()) is None:
             raise ValueError(f"{parent.nqn} has {MAX_NAMESPACES} namespaces, which is the limit")
         path = None if file is None else Path(file)
         storage = (
@@ -239,33 +239,15 @@ class Target(Resource):
             if path is None
             else FileStorage(str(path), size, block_size, _DEFAULT_SIZE)
         )
-        namespace = TargetNamespace(parent, nsid, storage, block_size, path)
-        uses = parent.uses_of_nsid[nsid] + 1
-
-        def add() -> None:
-            parent.uses_of_nsid[nsid] = uses
-            parent.namespaces[nsid], parent.public[nsid] = core_of(namespace), namespace
-            for server in self._servers:
-                server.announce_namespace(parent, nsid)
-
-        insist(add)
-        return namespace
+        core = parent.new_namespace(nsid, storage, block_size, ana_group, path)
+        return self._catalog.add_namespace(parent, core, path)
 
     def remove_namespace(self, namespace: TargetNamespace) -> None:
         """Stop serving a namespace. Connected hosts are told. Its file stays."""
         self._handle.check_open()
         if namespace not in self.namespaces:
             raise ValueError(f"this target has no such namespace: {namespace!r}")
-        parent = self._subsystem(namespace.subsystem)
-
-        def remove() -> None:
-            # A write may be under way, so its storage closes when the last user drops it.
-            parent.namespaces.pop(namespace.nsid, None)
-            parent.public.pop(namespace.nsid, None)
-            for server in self._servers:
-                server.announce_namespace(parent, namespace.nsid)
-
-        insist(remove)
+        self._catalog.remove_namespace(self._subsystem(namespace.subsystem), namespace)
 
     def _subsystem(self, nqn: str | None) -> Subsystem:
         self._handle.check_open()
@@ -275,15 +257,66 @@ class Target(Resource):
         return subsystem
 
     def _change_discovery(self, change: Callable[[], None]) -> None:
-        def announce() -> None:
-            self._catalog.generation += 1
-            for server in self._servers:
-                server.announce_discovery()
-
         try:
             change()
         finally:
-            insist(announce)
+            insist(self._catalog.announce_discovery)
+
+    # Ports
+
+    @property
+    def address(self) -> str:
+        """The first port's address, as given."""
+        return self._ports[0].address
+
+    @address.setter
+    def address(self, address: str) -> None:
+        core_of(self._ports[0]).address = address
+
+    @property
+    def port(self) -> int:
+        """The first port's number: as given, or the one that was picked."""
+        return self._ports[0].port
+
+    @port.setter
+    def port(self, port: int) -> None:
+        core_of(self._ports[0]).number = port
+
+    @property
+    def ports(self) -> tuple[TargetPort, ...]:
+        """Its ports, oldest first, stopped or not."""
+        return tuple(self._ports)
+
+    def add_port(self, address: str | None = None, port: int = 0) -> TargetPort:
+        """Listen in another place too: by default on a free port of the first address.
+
+        Raises:
+            AddressError: the target runs, and that port is in use or has no RDMA device.
+        """
+        self._handle.check_open()
+        added = self._new_port(self.address if address is None else address, port)
+        try:
+            added.start()
+        except RdmaError:
+            self._catalog.ports.remove(core_of(added))
+            self._ports.remove(added)
+            raise
+        return added
+
+    def _new_port(self, address: str, port: int) -> TargetPort:
+        if len(self._ports) >= MAX_PORTS:
+            raise ValueError(f"this target has {MAX_PORTS} ports, which is the limit")
+        number = self._ports[-1].id + 1 if self._ports else 1
+        added = TargetPort(self._catalog, number, address, port)
+        core = core_of(added)
+        self._ports += (added,)  # no call, so no signal handler comes between the two
+        self._catalog.ports += (core,)
+        return added
+
+    def _port_id(self, port: TargetPort | None) -> int | None:
+        if port is not None and instance("port", port, TargetPort) not in self._ports:
+            raise ValueError(f"this target has no such port: {port!r}")
+        return None if port is None else port.id
 
     # Rules
 
@@ -292,6 +325,7 @@ class Target(Resource):
         status: int | BytesLike,
         *,
         queue_id: int | None = None,
+        port: TargetPort | None = None,
         when: Callable[[SeenRequest], object] | None = None,
         skip: int = 0,
         times: int | None = None,
@@ -307,11 +341,14 @@ class Target(Resource):
             data = check_rejection(status)
         queue_id = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         chosen = None if when is None else check_function("when", when)
+        port_id = self._port_id(port)
         rule = RuleCore(
             self._rules,
             self._rules.requests,
             f"reject with {data.hex(' ') or 'no data'}",
-            lambda seen: queue_id in (None, seen.request.queue_id),
+            lambda seen: (
+                queue_id in (None, seen.request.queue_id) and port_id in (None, seen.port_id)
+            ),
             chosen,
             lambda rule, seen, rejections: rejections.append(data),
             *check_counts(skip, times),
@@ -324,6 +361,7 @@ class Target(Resource):
         opcode: int | None = None,
         *,
         queue_id: int | None = None,
+        port: TargetPort | None = None,
         nsid: int | None = None,
         lba: int | range | None = None,
         when: Callable[[SeenCommand], object] | None = None,
@@ -336,6 +374,7 @@ class Target(Resource):
             opcode: an `IOOpcode`, an `AdminOpcode` or a `FabricsType`. A bare number is an I/O
                 opcode, unless `queue_id` is 0.
             queue_id: a queue; 0 is the admin queue.
+            port: one of `ports`.
             nsid: a namespace id.
             lba: a block or a range of blocks, of which the command must cover at least one.
             when: a further test, which runs on the target's thread.
@@ -343,7 +382,8 @@ class Target(Resource):
             times: act on this many, and then no more.
         """
         self._handle.check_open()
-        return CommandMatch(self._rules, opcode, queue_id, nsid, lba, when, skip, times)
+        port_id = self._port_id(port)
+        return CommandMatch(self._rules, opcode, queue_id, port_id, nsid, lba, when, skip, times)
 
     # Records
 
@@ -363,7 +403,7 @@ class Target(Resource):
     @property
     def connections(self) -> int:
         """How many connections it has now. Each queue is one."""
-        return sum(server.connections for server in self._servers)
+        return sum(len(server.links()) for server in self._servers)
 
     def clear_records(self) -> None:
         """Forget the requests and commands so far."""

@@ -19,7 +19,7 @@ from rdmapy.nvme.wire.sgl import IN_CAPSULE, KEYED, KEYED_INVALIDATE, InCapsuleS
 from rdmapy.nvme.wire.status import Status
 
 if TYPE_CHECKING:
-    from rdmapy.nvme.target.catalog import Namespace
+    from rdmapy.nvme.target.namespace import Namespace
     from rdmapy.nvme.target.queue import Queue
 
 _COMMAND_SIZE = Command.SIZE
@@ -36,10 +36,10 @@ Take = Callable[["Task", memoryview], None]
 
 
 class Refusal(Exception):
-    """Ends a command with this status. The same command would be refused again."""
+    """Ends a command with this status. Unless it `may_retry`, it would be refused again."""
 
-    def __init__(self, status: int, result: int = 0) -> None:
-        self.status, self.result = status | DO_NOT_RETRY, result
+    def __init__(self, status: int, result: int = 0, *, may_retry: bool = False) -> None:
+        self.status, self.result = status if may_retry else status | DO_NOT_RETRY, result
 
 
 class Task:
@@ -121,7 +121,22 @@ class Task:
         if offered != length:
             raise Refusal(Status.INVALID_SGL_LENGTH)
         data = memoryview(capsule)[end - length : end]
-        take(self, data if self.plan is None else self.plan.edited(data))
+        if self.plan is None:
+            take(self, data)
+        else:
+            self.take(take, data)
+
+    def take(self, take: Take, data: memoryview) -> None:
+        """The command has all that it needs from the host. Go on, when its plan lets it."""
+        plan = self.plan
+        if plan is None:
+            take(self, data)
+        elif plan.blockers:
+            kept = memoryview(bytes(plan.edited(data)))
+            self.queue.postpone(self, plan, partial(take, self, kept))
+        else:
+            plan.arrive()
+            take(self, plan.edited(data))
 
     def _remote(self, length: int) -> tuple[int, int, int]:
         """Raises unless the command offers exactly `length` bytes of the host's memory."""
@@ -149,8 +164,10 @@ class Task:
                 self.complete(Status.INTERNAL_ERROR)
             elif take is None:
                 self.complete()
+            elif self.plan is None:
+                take(self, buffer)
             else:
-                take(self, buffer if self.plan is None else self.plan.edited(buffer))
+                self.take(take, buffer)
         except Exception as error:
             self.fail(error)
 

@@ -57,7 +57,7 @@ def test_a_file_is_created_or_extended_but_never_truncated(make, tmp_path):
 def test_zeroing_reaches_exactly_its_blocks(make, tmp_path, in_file, lba, blocks):
     [namespace] = make(size=256 * 512, file=tmp_path / "image" if in_file else None).namespaces
     namespace.write(0, b"x" * namespace.size)
-    namespace._storage.zero(lba * 512, blocks * 512)
+    namespace._core.storage.zero(lba * 512, blocks * 512)
     expected = (b"x" * lba * 512 + bytes(blocks * 512)).ljust(namespace.size, b"x")
     assert namespace.read(0, blocks=256) == expected
 
@@ -92,7 +92,7 @@ def test_a_namespace_takes_the_lowest_free_id_of_its_subsystem(make):
         target.add_namespace(subsystem="missing")
     third, fourth = target.add_namespace(), target.add_namespace(subsystem="other")
     assert [namespace.nsid for namespace in (second, third, fourth)] == [2, 1, 1]
-    assert third._uuid != first._uuid == make().namespaces[0]._uuid
+    assert third.uuid != first.uuid == make().namespaces[0].uuid
 
 
 @pytest.mark.concurrency
