@@ -91,6 +91,17 @@ def test_a_short_cache_is_outwaited_and_a_long_one_admitted(show):
     assert watch.movement().uncertain == ("out_of_buffer",)
 
 
+def test_the_hosts_tcp_stands_in_for_soft_iwarp(show, monkeypatch):
+    snmp = show(".", node_desc="Software iWARP stack") / "snmp"
+    monkeypatch.setattr(counters, "_TCP_STATISTICS", str(snmp))
+    lines = "Ip: InHdrErrors\nIp: 4\nTcp: MaxConn RetransSegs InErrs\nTcp: -1 {} 0\n"
+    snmp.write_text(lines.format(10))
+    watch = Watch(PORT)
+    snmp.write_text(lines.format(13))
+    described = describe_counters(watch.movement())
+    assert (described["scope"], described["moved"]) == ("host_tcp", {"RetransSegs": 3})
+
+
 def test_a_device_gives_the_counters_of_a_port(rdma_device):
     with rdmapy.open_device(rdma_device.name) as device:
         port = sysfs.SysfsPort(device.name, device.port().number)

@@ -27,8 +27,8 @@ _STANDARD_BITS = {
 }  # fmt: skip
 
 # By driver, as in Linux's drivers/infiniband. A duplicate is the peer's retransmission. Left out
-# are names that count again what another does, such as bytes beside packets. qedr, erdma and siw
-# have nothing of these kinds.
+# are names that count again what another does, such as bytes beside packets. siw has no counters,
+# so the kernel's TCP, which it runs on, stands in.
 _NAMES: dict[str, dict[Kind, tuple[str, ...]]] = {
     "standard": {
         Kind.CONGESTION: ("port_xmit_wait", "port_xmit_discards"),
@@ -74,6 +74,7 @@ _NAMES: dict[str, dict[Kind, tuple[str, ...]]] = {
         Kind.CONGESTION: ("RxECNMrkd", "cnpSent", "cnpHandled", "cnpIgnored"),
         Kind.LINK_ERRORS: ("CRC errors", "ip4InTruncatedPkts", "ip6InTruncatedPkts"),
     },
+    "siw": {Kind.RETRANSMISSIONS: ("RetransSegs",)},
     "efa": {Kind.RETRANSMISSIONS: ("retrans_pkts",), Kind.LINK_ERRORS: ("rx_drops",)},
     "cxgb4": {Kind.RETRANSMISSIONS: ("ip4RetransSegs", "ip6RetransSegs")},
     "hns": {
@@ -85,6 +86,8 @@ KIND_OF = {
     name: kind for kinds in _NAMES.values() for kind, names in kinds.items() for name in names
 }
 
+_TCP_STATISTICS = "/proc/net/snmp"
+_SOFT_IWARP = "Software iWARP stack"
 _LIFESPAN = "lifespan"  # no counter: the milliseconds for which the kernel repeats its last reading
 _LONGEST_TICK = 0.01
 _LONGEST_WAIT = 1.0
@@ -108,6 +111,12 @@ def _read(folder: str, wanted: Container[str] | None = None) -> dict[str, int]:
     return {name: int(text) for name, text in texts.items() if text.isdecimal()}
 
 
+def _read_tcp() -> dict[str, int]:
+    """Of this network namespace. The file has a line of names and then one of values."""
+    rows = [row.split() for row in sysfs.read(_TCP_STATISTICS).splitlines() if row[:4] == "Tcp:"]
+    return {row[0]: int(row[1]) for row in zip(*rows, strict=False) if row[0] in KIND_OF}
+
+
 @dataclasses.dataclass(frozen=True)
 class Movement:
     """What a port has counted in some time, of all its traffic.
@@ -116,11 +125,13 @@ class Movement:
         counts: for each name of the table that the port has.
         uncertain: the names that may have counted more: they are stuck at their largest value,
             have wrapped or been reset, can no longer be read, or are cached for too long.
+        of_tcp: they are not the port's but those of all this host's TCP.
     """
 
     port: SysfsPort
     counts: dict[str, int]
     uncertain: tuple[str, ...]
+    of_tcp: bool
 
     def moved(self, kind: Kind) -> dict[str, int]:
         return {name: n for name, n in self.counts.items() if n and KIND_OF[name] is kind}
@@ -140,10 +151,11 @@ class Watch:
 
     def __init__(self, port: SysfsPort) -> None:
         self._port, self._folder = port, _driver_folder(port)
+        self._of_tcp = sysfs.read(f"{sysfs.DEVICES}/{port.device}/node_desc") == _SOFT_IWARP
         self._before = _read(self._folder, KIND_OF) | self._read_standard()
 
     def _read_standard(self) -> dict[str, int]:
-        return _read(f"{self._port.folder}/counters", KIND_OF)
+        return _read_tcp() if self._of_tcp else _read(f"{self._port.folder}/counters", KIND_OF)
 
     def movement(self) -> Movement:
         """Since the start. It first outwaits the kernel's cache, which is 10 ms by default."""
@@ -163,4 +175,4 @@ class Watch:
                 lags = name not in driver or cached > _LONGEST_WAIT
             if lags or now < before:
                 uncertain.append(name)
-        return Movement(self._port, counts, tuple(uncertain))
+        return Movement(self._port, counts, tuple(uncertain), self._of_tcp)

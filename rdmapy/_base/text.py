@@ -26,3 +26,16 @@ def format_private_data(data: bytes) -> str:
     if data.isascii() and data.decode().isprintable():
         return repr(data.decode())
     return data.hex(" ")
+
+
+def format_traffic_class(tos: int) -> str:
+    """The byte, and its two fields if they are set."""
+    ecn = f", ECN {tos & 3}" if tos & 3 else ""
+    return f"traffic class {tos}" + (f" (DSCP {tos >> 2}{ecn})" if tos else "")
+
+
+def class_suffix(in_use: int | None, asked: int | None = None) -> str:
+    """For the end of a line. Soft-iWARP takes a class and ignores it, so asking proves nothing."""
+    if in_use is not None:
+        return f", {format_traffic_class(in_use)}"
+    return "" if asked is None else f", {format_traffic_class(asked)} if the driver applies it"

@@ -16,6 +16,7 @@ struct ibv_sa_path_rec {
 	uint8_t traffic_class;
 	uint16_t pkey;
 	uint8_t sl;
+	uint8_t mtu;
 	...;
 };
 

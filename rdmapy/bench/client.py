@@ -35,11 +35,26 @@ class Client(Caller):
     """A connection to a benchmark server, for transfers of up to `largest` bytes."""
 
     def __init__(
-        self, host: str, port: int, *, largest: int, source: str | None = None, timeout: float
+        self,
+        host: str,
+        port: int,
+        *,
+        largest: int,
+        source: str | None = None,
+        traffic_class: int | None = None,
+        timeout: float,
     ) -> None:
         self._largest = integer("the size", largest, 1, protocol.LARGEST_SIZE)
         self._timeout, request = timeout, protocol.pack_request(largest)
-        super().__init__(host, port, _QUEUE_SIZES, timeout, private_data=request, source=source)
+        super().__init__(
+            host,
+            port,
+            _QUEUE_SIZES,
+            timeout,
+            private_data=request,
+            source=source,
+            traffic_class=traffic_class,
+        )
 
     def _begin(self) -> None:
         session = self._session

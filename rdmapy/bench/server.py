@@ -20,8 +20,15 @@ class BenchServer(Server):
 
     MOST_BYTES_LENT = 512 << 20
 
-    def __init__(self, host: str | None, port: int, on_leave: OnLeave | None = None) -> None:
-        super().__init__(host, port, on_leave)
+    def __init__(
+        self,
+        host: str | None,
+        port: int,
+        on_leave: OnLeave | None = None,
+        *,
+        traffic_class: int | None = None,
+    ) -> None:
+        super().__init__(host, port, on_leave, traffic_class=traffic_class)
         self._lent = 0
         self._lending = threading.Lock()
 

@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rdmapy._base import units
-from rdmapy._base.text import format_address
-from rdmapy.cli.measuring import DURATION, refuse_together, serve_until_stopped, until_stopped
+from rdmapy._base.counters import Watch
+from rdmapy._base.text import class_suffix, format_address
+from rdmapy.cli.measuring import (
+    DURATION,
+    packet_size,
+    refuse_together,
+    serve_until_stopped,
+    until_stopped,
+)
 from rdmapy.cli.output import fail, json_option, print_json
+from rdmapy.cli.port_counters import describe_counters, format_counters
+from rdmapy.cli.tos import tos_option
 from rdmapy.errors import RdmaError
 
 if TYPE_CHECKING:
@@ -58,6 +67,7 @@ def _parse_sizes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) 
     "-p", "--port", type=click.IntRange(0, 65535), metavar="PORT",
     help="The server's port.  [default: 7175]",
 )  # fmt: skip
+@tos_option("-Q")
 @json_option
 @click.pass_context
 def command(
@@ -70,6 +80,7 @@ def command(
     timeout: float,
     source: str | None,
     port: int | None,
+    traffic_class: int | None,
     as_json: bool,
 ) -> None:
     """Measure latency and bandwidth to HOST, or with no HOST to this host.
@@ -91,22 +102,41 @@ def command(
     if port is None:
         port = PORT if host or listen else 0
     if listen:
-        serve_until_stopped(BenchServer, host, port, as_json=as_json)
+        serve_until_stopped(BenchServer, host, port, traffic_class=traffic_class, as_json=as_json)
         return
     results: list[dict[str, Any]] = []
     document: dict[str, Any] = {"host": host, "operation": operation, "results": results}
+    document.update(traffic_class=None, counters=None)
     say = (lambda _: None) if as_json else click.echo
+
+    def report_counters(watch: Watch) -> None:
+        movement = watch.movement()
+        document.update(counters=describe_counters(movement))
+        say(format_counters(movement))
+
     try:
         with until_stopped(), contextlib.ExitStack() as stack:
             if host is None:
                 server = stack.enter_context(BenchServer(own_address(source, timeout), port))
                 host, port = server.start().address
-            client = Client(host, port, largest=sizes[-1], source=source, timeout=timeout)
+            client = Client(
+                host,
+                port,
+                largest=sizes[-1],
+                source=source,
+                traffic_class=traffic_class,
+                timeout=timeout,
+            )
             stack.enter_context(client)
             document.update(host=host, address=client.peer[0], port=port, source=client.source)
             document.update(device=client.device, path_mtu=client.path_mtu)
+            document.update(traffic_class=client.traffic_class)
+            packets = packet_size(client.path_mtu) + class_suffix(
+                client.traffic_class, traffic_class
+            )
             route = f"{format_address(client.peer)} from {client.source} on {client.device}"
-            say(f"BENCH {route}: RDMA {operation}, path MTU {client.path_mtu}\n{_HEADING}")
+            say(f"BENCH {route}: RDMA {operation}, {packets}\n{_HEADING}")
+            stack.callback(report_counters, Watch(client.local_port))
             for size in sizes:
                 results.append(_measure(client, operation, size, duration))
                 say(_row(results[-1]))

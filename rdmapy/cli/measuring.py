@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
-from rdmapy._base import units
-from rdmapy._base.text import escape, format_address
+from rdmapy._base import sysfs, units
+from rdmapy._base.counters import Watch
+from rdmapy._base.text import class_suffix, escape, format_address
 from rdmapy.cli.output import print_json, reporting_errors
+from rdmapy.cli.port_counters import describe_counters, format_counters
 from rdmapy.cli.quantities import Quantity
 
 if TYPE_CHECKING:
@@ -49,11 +51,12 @@ def serve_until_stopped(
     host: str | None,
     port: int,
     *,
+    traffic_class: int | None,
     as_json: bool,
     quiet: bool = False,
     count_pings: bool = False,
 ) -> None:
-    """Print a line for each client that leaves, and the totals at the end."""
+    """Print a line for each client that leaves, and the counters and totals at the end."""
     totals = {"clients": 0, "failed": 0, **({"pings": 0} if count_pings else {})}
     counting = threading.Lock()
 
@@ -71,12 +74,25 @@ def serve_until_stopped(
         with contextlib.suppress(OSError):  # serving goes on when the log's reader has gone
             click.echo(f"{format_address(visit.peer)}: {pings}{outcome}")
 
-    with reporting_errors(as_json=as_json), until_stopped(), kind(host, port, on_leave) as server:
-        host, port = server.address
-        if not as_json:
-            click.echo(f"listening on {format_address(server.address)}")
-        server.serve()
+    watches: dict[sysfs.SysfsPort, Watch] = {}
+    used: set[sysfs.SysfsPort] = set()
+    with reporting_errors(as_json=as_json):
+        with until_stopped(), kind(host, port, on_leave, traffic_class=traffic_class) as server:
+            (host, port), used = server.address, server.ports_used
+            watches = {each: Watch(each) for each in sysfs.ports()}
+            if not as_json:
+                where = format_address(server.address)
+                click.echo(f"listening on {where}{class_suffix(traffic_class)}")
+            server.serve()
+        movements = [watch.movement() for each, watch in watches.items() if each in used]
     if as_json:
-        print_json({"address": host, "port": port, **totals})
+        counters = list(map(describe_counters, movements))
+        print_json({"address": host, "port": port, **totals, "port_counters": counters})
     else:
+        for movement in movements:
+            click.echo(format_counters(movement))
         click.echo(", ".join(f"{count} {name}" for name, count in totals.items()))
+
+
+def packet_size(path_mtu: int | None) -> str:
+    return "TCP sizes the packets" if path_mtu is None else f"path MTU {path_mtu}"

@@ -12,6 +12,7 @@ from rdmapy._base import units
 from rdmapy.cli.measuring import DURATION, INTERVAL, refuse_together
 from rdmapy.cli.output import json_option
 from rdmapy.cli.quantities import Quantity
+from rdmapy.cli.tos import tos_option
 
 _SIZE = Quantity("size", units.size, click.IntRange(23, 65535))
 _UNUSED = {
@@ -81,6 +82,7 @@ def _parse_pkey(_: click.Context, __: click.Parameter, text: str | None) -> int 
     "-p", "--port", type=click.IntRange(0, 65535), metavar="PORT",
     help="The server's port.  [default: 7174]",
 )  # fmt: skip
+@tos_option("-Q")
 @click.option("-q", "--quiet", is_flag=True, help="Leave out the line for each ping or client.")
 @click.option("--sweep", is_flag=True, help="Step through sizes, to find an MTU mismatch.")
 @click.option("--gsi", is_flag=True, help="Ping HOST's kernel, which needs no server there.")

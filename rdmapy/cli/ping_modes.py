@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rdmapy._base.text import format_address
-from rdmapy.cli.measuring import serve_until_stopped, until_stopped
+from rdmapy._base.counters import Watch
+from rdmapy._base.text import class_suffix, format_address
+from rdmapy.cli.measuring import packet_size, serve_until_stopped, until_stopped
 from rdmapy.cli.output import fail, print_json
+from rdmapy.cli.port_counters import describe_counters, format_counters
 from rdmapy.errors import RdmaError, TimedOut
 from rdmapy.measure.series import Statistics, paced
 from rdmapy.measure.serving import own_address
@@ -41,6 +43,7 @@ class Options:
     timeout: float | None
     source: str | None
     port: int | None
+    traffic_class: int | None
     quiet: bool
     sweep: bool
     gsi: bool
@@ -53,7 +56,7 @@ def run(options: Options) -> None:
     if options.listen:
         port = protocol.PORT if options.port is None else options.port
         serve_until_stopped(
-            PingServer, options.host, port,
+            PingServer, options.host, port, traffic_class=options.traffic_class,
             as_json=options.as_json, quiet=options.quiet, count_pings=True,
         )  # fmt: skip
         return
@@ -99,15 +102,21 @@ class _Ping:
             "address": None,
             "device": None,
             "size": options.size,
+            "traffic_class": None,
+            "counters": None,
         }
+        self.watch: Watch | None = None
 
     def say(self, line: str) -> None:
         if not self.options.as_json:
             click.echo(line)
 
+    def say_heading(self, line: str) -> None:
+        self.say(line + class_suffix(self.facts["traffic_class"], self.options.traffic_class))
+
     def run(self) -> None:
         with self.connected() as client:
-            self.say(f"PING {self.route(client)}: {client.size} bytes")
+            self.say_heading(f"PING {self.route(client)}: {client.size} bytes")
             self.repeat(functools.partial(client.ping, self.timeout))
 
     @contextlib.contextmanager
@@ -121,10 +130,17 @@ class _Ping:
                 host, port = options.host, protocol.PORT if options.port is None else options.port
             self.facts.update(host=host, port=port, source=None, path_mtu=None)
             with Client(
-                host, port, size=options.size, source=options.source, timeout=self.timeout
+                host,
+                port,
+                size=options.size,
+                source=options.source,
+                traffic_class=options.traffic_class,
+                timeout=self.timeout,
             ) as client:
                 self.facts.update(address=client.peer[0], device=client.device)
                 self.facts.update(source=client.source, path_mtu=client.path_mtu)
+                self.facts.update(traffic_class=client.traffic_class)
+                self.watch = Watch(client.local_port)
                 yield client
 
     def route(self, client: Client) -> str:
@@ -154,10 +170,17 @@ class _Ping:
             return
         lost = 100 * (sent - received) / max(sent, 1)
         self.say(f"\n--- {self.facts['address']} ping statistics ---")
+        self.report_counters()  # first, since scripts read the last two lines
         self.say(f"{sent} sent, {received} received, {lost:.3g}% lost")
         if times := self.total.microseconds:
             figures = "/".join(f"{time:.1f}" for time in times.values())
             self.say(f"rtt {'/'.join(times)} = {figures} us")
+
+    def report_counters(self) -> None:
+        if self.watch is not None:
+            movement = self.watch.movement()
+            self.facts["counters"] = describe_counters(movement)
+            self.say(format_counters(movement))
 
     def document(self, error: Exception | None) -> dict[str, Any]:
         return {**self.facts, **_counts(self.total)}
@@ -177,7 +200,7 @@ class _Sweep(_Ping):
     def run(self) -> None:
         with self.connected() as client:
             self.facts["server_mtu"] = client.server_mtu
-            self.say(f"SWEEP {self.route(client)}: path MTU {client.path_mtu}")
+            self.say_heading(f"SWEEP {self.route(client)}: {packet_size(client.path_mtu)}")
             for size in _SWEEP_SIZES:
                 client.resize(size)
                 self.facts["size"] = size
@@ -200,6 +223,7 @@ class _Sweep(_Ping):
         return mtu.difference(self.facts["path_mtu"], self.facts["server_mtu"])
 
     def summarize(self) -> None:
+        self.report_counters()
         if self.finished:
             self.say(self._warning() or f"Every size up to {_SWEEP_SIZES[-1]} bytes got through.")
 
@@ -218,6 +242,7 @@ class _Gsi(_Ping):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.rows: dict[int, Statistics] = {}
+        self.obstacle = ""
 
     def run(self) -> None:
         from rdmapy.ping.gsi import GsiProbe
@@ -225,15 +250,22 @@ class _Gsi(_Ping):
         options = self.options
         host = options.host or own_address(options.source, _TIMEOUT)
         self.facts.update(host=host, size=None, pkey=options.pkey)
-        with GsiProbe(host, source=options.source, timeout=options.timeout or _TIMEOUT) as probe:
+        with GsiProbe(
+            host,
+            source=options.source,
+            traffic_class=options.traffic_class,
+            timeout=options.timeout or _TIMEOUT,
+        ) as probe:
             self.facts.update(address=probe.peer, device=probe.device, size=probe.size)
+            self.facts.update(traffic_class=probe.traffic_class)
+            self.watch, self.obstacle = Watch(probe.local_port), probe.fabric.obstacle
             if options.all_pkeys:
-                self.say(f"GSI PING {probe.peer} on {probe.device}: every P_Key")
+                self.say_heading(f"GSI PING {probe.peer} on {probe.device}: every P_Key")
                 self._try_each(probe)
                 return
             pkey = self.facts["pkey"] = options.pkey or probe.default_pkey
             probe.check_member(pkey)
-            self.say(f"GSI PING {probe.peer} on {probe.device}: P_Key {pkey:#06x}")
+            self.say_heading(f"GSI PING {probe.peer} on {probe.device}: P_Key {pkey:#06x}")
             self.repeat(functools.partial(self._ping, probe, pkey))
 
     def _ping(self, probe: GsiProbe, pkey: int) -> float | None:
@@ -258,17 +290,19 @@ class _Gsi(_Ping):
             pool.shutdown(wait=False, cancel_futures=True)  # closing the probe ends the rest
 
     def summarize(self) -> None:
-        for pkey, row in self.rows.items():
-            self.say(_row(f"P_Key {pkey:#06x}", row))
         if not self.options.all_pkeys:
             super().summarize()
+            return
+        self.report_counters()
+        for pkey, row in self.rows.items():
+            self.say(_row(f"P_Key {pkey:#06x}", row))
 
     def shortfall(self) -> RdmaError | None:
         if self.total.received or not self.total.sent:
             return super().shortfall()
         return TimedOut(
-            f"no reply came from {self.facts['host']}.\nIt may be down, have no RDMA on that "
-            "address or not be in the partition, or a firewall may drop UDP port 4791."
+            f"no reply came from {self.facts['host']}.\nIt may be down or have no RDMA on that "
+            f"address, or {self.obstacle}."
         )
 
     def document(self, error: Exception | None) -> dict[str, Any]:

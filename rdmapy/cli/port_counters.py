@@ -13,7 +13,7 @@ def describe_counters(movement: Movement) -> dict[str, Any]:
     return {
         "device": movement.port.device,
         "port": movement.port.number,
-        "scope": "port",
+        "scope": "host_tcp" if movement.of_tcp else "port",
         **{kind.name.lower(): movement.total(kind) for kind in Kind},
         "moved": {name: count for name, count in movement.counts.items() if count},
         "uncertain": list(movement.uncertain),
@@ -28,7 +28,8 @@ def format_counters(movement: Movement) -> str:
         verdict = "packets were lost or late"
     elif any(movement.counts.values()):
         verdict = "some moved"
-    heading = f"counters of {movement.port} (the whole port's): {verdict}"
+    scope = "the whole host's TCP" if movement.of_tcp else "the whole port's"
+    heading = f"counters of {movement.port} ({scope}): {verdict}"
     return "\n  ".join([heading, *_details(movement)])
 
 

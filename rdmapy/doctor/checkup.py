@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.doctor.findings import Finding, Level
 from rdmapy.doctor.host_checks import check_addresses, check_devices, check_ports, check_source
 from rdmapy.doctor.inventory import take_inventory
@@ -13,7 +14,9 @@ from rdmapy.errors import RdmaUnavailable
 from rdmapy.verbs.device import list_devices
 
 
-def examine(host: str | None, *, source: str | None, timeout: float) -> Iterator[Finding]:
+def examine(
+    host: str | None, *, source: str | None, traffic_class: int | None = None, timeout: float
+) -> Iterator[Finding]:
     """Check this host, and then the way to `host`. Each step towards it may take `timeout`."""
     blocked = False
     for finding in _examine_this_host():
@@ -23,8 +26,10 @@ def examine(host: str | None, *, source: str | None, timeout: float) -> Iterator
         finding = _not_tried("source", source) if blocked else check_source(source, timeout)
         blocked |= finding.level is Level.FAILED
         yield finding
-    if host is not None:
-        yield from [_not_tried("resolve", host)] if blocked else check_peer(host, source, timeout)
+    if host is not None and blocked:
+        yield _not_tried("resolve", host)
+    elif host is not None:
+        yield from check_peer(host, source, PathOptions(traffic_class), timeout)
 
 
 def _not_tried(check: str, address: str) -> Finding:

@@ -37,7 +37,7 @@ def _ports(devices: Sequence[DeviceRecord]) -> dict[SysfsPort, Port]:
 
 
 def check_ports(devices: Sequence[DeviceRecord]) -> Iterator[Finding]:
-    ports = _ports(devices)
+    ports, by_gid = _ports(devices), {device.name for device in devices if device.routes_by_gid}
     level = warning_if(any(port.state == PortState.ACTIVE for port in ports.values()))
     for name, port in ports.items():
         if port.state != PortState.ACTIVE:
@@ -46,7 +46,7 @@ def check_ports(devices: Sequence[DeviceRecord]) -> Iterator[Finding]:
             continue
         where = f" on {port.interface}" if port.interface else ""
         yield Finding("port", Level.OK, f"{name} is active{where}, with MTU {port.mtu}")
-        if port.gids and port.link_layer == LinkLayer.ETHERNET:
+        if port.gids and port.link_layer == LinkLayer.ETHERNET and name.device in by_gid:
             yield _check_gid_table(name, port)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from rdmapy._base import sysfs
+from rdmapy._base.core import core_of
 from rdmapy._base.host import diagnose_unlisted, explain_no_device
 from rdmapy.errors import RdmaError, RdmaUnavailable
 from rdmapy.verbs.device import list_devices, open_device
@@ -13,11 +14,14 @@ from rdmapy.verbs.port import Port
 
 @dataclasses.dataclass(frozen=True)
 class DeviceRecord:
+    """`routes_by_gid` is false on iWARP, whose one GID only names the port."""
+
     name: str
     guid: int = 0
     firmware: str = ""
     ports: tuple[Port, ...] = ()
     error: RdmaError | None = None
+    routes_by_gid: bool = True
 
 
 def take_inventory() -> list[DeviceRecord]:
@@ -42,7 +46,8 @@ def _query(name: str) -> DeviceRecord:
     try:
         with open_device(name) as device:
             ports = tuple(_with_interface(name, port) for port in device.ports)
-            return DeviceRecord(name, device.guid, device.firmware, ports)
+            by_gid = all(core_of(device).fabric(port.number).has_paths for port in ports)
+            return DeviceRecord(name, device.guid, device.firmware, ports, routes_by_gid=by_gid)
     except RdmaError as error:
         return DeviceRecord(name, error=error)
 

@@ -7,6 +7,7 @@ from typing import Any
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm.connector import dial
 from rdmapy.cm.session import QueueSizes, Session
+from rdmapy.measure.ports import local_port
 from rdmapy.verbs.handle import Resource
 
 
@@ -14,7 +15,9 @@ class Caller(Resource):
     """Owns its session from before the handshake, so that no interrupt can leave that open.
 
     Attributes:
-        path_mtu: the most payload that one packet of the connection carries.
+        path_mtu: the most payload that one packet of the connection carries. None on iWARP.
+        traffic_class: None on iWARP, whose drivers do not tell, and where packets go by LID alone.
+        local_port: the device and port that it leaves by.
     """
 
     def __init__(
@@ -25,7 +28,10 @@ class Caller(Resource):
             run(dial(host, port, sizes, self._prepare, deadline_after(timeout), **options))
             session = self._session
             self.peer, self.source = session.peer, session.address[0]
-            self.device, self.path_mtu = session.pd.device.name, session.qp.query().path_mtu
+            core, has_paths = session.mailbox.core, session.fabric.has_paths
+            self.device, self.local_port = session.pd.device.name, local_port(core)
+            self.path_mtu = session.qp.query().path_mtu if has_paths else None
+            self.traffic_class = core.traffic_class
             self._begin()
         except BaseException:
             if hasattr(self, "_handle"):

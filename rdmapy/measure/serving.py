@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from rdmapy._base.core import core_of
+from rdmapy._base.sysfs import SysfsPort
 from rdmapy._base.waiting import deadline_after, run
 from rdmapy.cm.addresses import local_addresses
 from rdmapy.cm.listener import listen
@@ -17,6 +18,7 @@ from rdmapy.cm.request import ConnectRequest
 from rdmapy.cm.session import Session
 from rdmapy.errors import ClosedError, CompletionError, Disconnected, RdmaError, RdmaUnavailable
 from rdmapy.measure.channel import QUEUE_SIZES, Channel
+from rdmapy.measure.ports import local_port
 from rdmapy.verbs.domain import ProtectionDomain
 
 if TYPE_CHECKING:
@@ -41,14 +43,25 @@ class Server:
     """Listens at once. `serve` answers in this thread, and `start` in another.
 
     `on_leave` hears of each client that has gone, in that client's thread.
+
+    Attributes:
+        ports_used: the local ports by which clients have come.
     """
 
     MOST_CLIENTS = 1024
 
-    def __init__(self, host: str | None, port: int, on_leave: OnLeave | None = None) -> None:
+    def __init__(
+        self,
+        host: str | None,
+        port: int,
+        on_leave: OnLeave | None = None,
+        *,
+        traffic_class: int | None = None,
+    ) -> None:
         self._on_leave = on_leave
-        self._listener = listen(host, port)
+        self._listener = listen(host, port, traffic_class=traffic_class)
         self.address = self._listener.address
+        self.ports_used: set[SysfsPort] = set()
         self._threads: list[threading.Thread] = []
         self._sessions: set[Session] = set()
 
@@ -83,6 +96,7 @@ class Server:
         visit = Visit(request.peer)
         try:
             with contextlib.closing(request):
+                self.ports_used.add(local_port(core_of(request).mailbox.core))
                 self._serve(request, visit)
         except (RdmaError, OSError, ValueError) as error:
             just_left = isinstance(error, Disconnected) and not isinstance(error, CompletionError)

@@ -34,6 +34,7 @@ class Client(Caller):
         *,
         size: int = protocol.DEFAULT_SIZE,
         source: str | None = None,
+        traffic_class: int | None = None,
         timeout: float,
     ) -> None:
         self.size = integer("size", size, protocol.SMALLEST_SIZE, protocol.LARGEST_SIZE)
@@ -41,7 +42,9 @@ class Client(Caller):
         self._knock: Work | None = None
         self._buffers: tuple[Buffer, ...] = ()
         depths = {"responder_resources": 1, "initiator_depth": 1}
-        super().__init__(host, port, QUEUE_SIZES, timeout, source=source, **depths)
+        super().__init__(
+            host, port, QUEUE_SIZES, timeout, source=source, traffic_class=traffic_class, **depths
+        )
 
     def _prepare(self, session: Session) -> None:
         super()._prepare(session)
@@ -100,7 +103,9 @@ class Client(Caller):
     def _server_answers(self, timeout: float) -> bool:
         """Whether it is the path that lost this ping, and not the server that stalled."""
         try:
-            with Client(*self.peer, source=self.source, timeout=timeout) as second:
+            with Client(
+                *self.peer, source=self.source, traffic_class=self.traffic_class, timeout=timeout
+            ) as second:
                 second.ping(timeout)
         except RdmaError:
             return False

@@ -15,12 +15,14 @@ from rdmapy.cm import sockaddr
 from rdmapy.cm.addresses import ports_under
 from rdmapy.cm.mailbox import resolve_host
 from rdmapy.cm.names import ports_named
+from rdmapy.cm.path_options import PathOptions
 from rdmapy.errors import RdmaUnavailable, VerbsError
 from rdmapy.gsi import GsiPort
 from rdmapy.gsi.records import GSI_QP
 from rdmapy.mad import Mad
 from rdmapy.verbs.device import Device, list_devices, open_device
 from rdmapy.verbs.enums import LinkLayer, PortState
+from rdmapy.verbs.fabric import Fabric
 from rdmapy.verbs.handle import quiet
 from rdmapy.verbs.path import Path, as_gid
 from rdmapy.verbs.port import Port
@@ -41,27 +43,38 @@ class GsiProbe:
 
     size = Mad.SIZE
 
-    def __init__(self, host: str, *, source: str | None = None, timeout: float) -> None:
+    def __init__(
+        self,
+        host: str,
+        *,
+        source: str | None = None,
+        traffic_class: int | None = None,
+        timeout: float,
+    ) -> None:
         self._to: Path | int
-        deadline = deadline_after(timeout)
+        self.traffic_class: int | None = traffic_class or 0
+        deadline, options = deadline_after(timeout), PathOptions(traffic_class)
         with contextlib.ExitStack() as stack:
             if _LID.fullmatch(host):
                 device, port = _open_port(stack, source, infiniband=True)
                 self._to = int(host, 0)
-                self.peer = f"LID {self._to}"
+                self.peer, self.traffic_class = f"LID {self._to}", None
             elif _is_gid(host):
                 device, port = _open_port(stack, source, infiniband=False)
                 self._to, self.peer = Path(gid=host), host
             else:
-                resolving = resolve_host(host, 0, source, deadline, datagram=True)
+                resolving = resolve_host(host, 0, source, deadline, datagram=True, options=options)
                 with contextlib.closing(run(resolving)) as mailbox:
+                    _check_has_gsi(mailbox.core.device_name, mailbox.core.fabric)
                     path, name = mailbox.id.path, mailbox.core.device_name
                     self.peer, _ = mailbox.id.peer or (host, 0)
                 device = stack.enter_context(open_device(name))
                 port = device.port(path.port)
-                self._to = path
-            self.device = device.name
-            self._port = _open_gsi_port(device, port.number)
+                self._to, self.traffic_class = path, path.traffic_class
+            self.device, self.local_port = device.name, SysfsPort(device.name, port.number)
+            self.fabric = core_of(device).fabric(port.number)
+            _check_has_gsi(device.name, self.fabric)
+            self._port = _open_gsi_port(device, port.number, self.traffic_class or 0)
             self._port_core = core_of(self._port)
             self.default_pkey = self._port_core.choose(None, None).pkey
             run(self._port_core.route(self._to, GSI_QP, deadline))
@@ -137,9 +150,17 @@ def _open_port(
     raise RdmaUnavailable(f"there is no active {kind} on this host{having}")
 
 
-def _open_gsi_port(device: Device, number: int) -> GsiPort:
+def _check_has_gsi(device: str, fabric: Fabric) -> None:
+    if not fabric.has_datagrams:
+        raise RdmaUnavailable(
+            f"{device} is {fabric.name}, which has no GSI to ping.\n"
+            "`rdmapy doctor HOST` also needs no server."
+        )
+
+
+def _open_gsi_port(device: Device, number: int, traffic_class: int) -> GsiPort:
     try:
-        port = GsiPort(device, number)
+        port = GsiPort(device, number, traffic_class=traffic_class)
     except VerbsError as error:
         if error.errno != errno.EPERM:
             raise

@@ -61,9 +61,9 @@ def is_mismatch(error: BaseException | None) -> bool:
     return rejected or isinstance(error, MtuMismatch)
 
 
-def difference(path_mtu: int, server_mtu: int | None) -> str | None:
+def difference(path_mtu: int | None, server_mtu: int | None) -> str | None:
     """A warning about ports that differ, although every size got through."""
-    if server_mtu is None or server_mtu == path_mtu:
+    if path_mtu is None or server_mtu is None or server_mtu == path_mtu:
         return None
     victim = "connections from the server to this host" if server_mtu > path_mtu else "connections"
     return (

@@ -31,7 +31,8 @@ def test_bad_usage_is_named_and_exits_with_2(arguments, complaint):
 def test_alone_it_measures_this_host_over_a_range_of_sizes():
     done = invoke_cli("bench", "-t", 0.001)
     assert (done.returncode, done.stderr) == (0, "")
-    rows = [line.replace(",", "").split() for line in done.stdout.splitlines()[2:]]
+    rows = [line.replace(",", "").split() for line in done.stdout.splitlines()[2:10]]
+    assert "(the whole " in done.stdout.splitlines()[10]
     assert [int(row[0]) for row in rows] == [64 << shift for shift in range(0, 15, 2)]
     assert all(float(row[1]) > 0 for row in rows)
 
@@ -47,6 +48,7 @@ def test_json_has_a_result_for_each_size_in_order(rdma_address):
         rdma_address,
     )
     assert [result["size"] for result in document["results"]] == [1, 100, 4096]
+    assert document["counters"]["device"] == document["device"]
     for result in document["results"]:
         assert 0 < result["latency_us"]["min"] <= result["latency_us"]["max"]
         rate = result["operations_per_second"] * result["size"]
@@ -55,7 +57,9 @@ def test_json_has_a_result_for_each_size_in_order(rdma_address):
 
 def test_no_server_and_the_wrong_kind_are_explained(rdma_address):
     done = invoke_cli("bench", "--json", "-p", free_port(), rdma_address)
-    assert (done.returncode, json.loads(done.stdout)["error"]["reason"]) == (1, 8)
+    error = json.loads(done.stdout)["error"]
+    assert (done.returncode, error.get("reason") or 8) == (1, 8)  # iWARP has no reasons
+    assert "nothing listens" in error["message"].lower()
     with our_server(rdma_address) as server:
         done = invoke_cli("bench", "-p", server.port, rdma_address)
     assert done.returncode == 1
@@ -69,4 +73,6 @@ def test_listen_serves_until_ctrl_c_and_then_prints_its_totals(rdma_address):
         server.send_signal(signal.SIGINT)
         output, errors = server.communicate(timeout=20)
     assert (server.returncode, errors) == (0, "")
-    assert json.loads(output) == {"address": rdma_address, "port": 7175, "clients": 1, "failed": 0}
+    totals = json.loads(output)
+    assert len(totals.pop("port_counters")) == 1
+    assert totals == {"address": rdma_address, "port": 7175, "clients": 1, "failed": 0}

@@ -17,7 +17,7 @@ def test_json_agrees_with_sysfs(rdma_device):
         return Path("/sys/class/infiniband", device["name"], *map(str, parts)).read_text().strip()
 
     assert device["guid"] == sysfs("node_guid")
-    assert any(port["gids"] and port["pkeys"] for port in device["ports"])
+    assert any(port["gids"] for port in device["ports"])
     for port in device["ports"]:
         folder = f"ports/{port['number']}"
         assert sysfs(folder, "state").lower().endswith(port["state"])
@@ -26,13 +26,14 @@ def test_json_agrees_with_sysfs(rdma_device):
         for gid in port["gids"]:
             address = ipaddress.ip_address(sysfs(folder, "gids", gid["index"]))
             assert ipaddress.ip_address(gid["gid"]) == address
-            is_v2 = sysfs(folder, "gid_attrs/types", gid["index"]) == "RoCE v2"
-            assert (gid["type"] == "roce_v2") == is_v2
+            is_v2 = port["pkeys"] and sysfs(folder, "gid_attrs/types", gid["index"]) == "RoCE v2"
+            assert (gid["type"] == "roce_v2") == bool(is_v2)  # iWARP has no types or P_Keys
         for entry in port["pkeys"]:
             assert int(sysfs(folder, "pkeys", entry["index"]), 16) == entry["pkey"]
 
 
 @pytest.mark.lab_only
+@pytest.mark.needs("roce")
 def test_text_shows_a_port_with_its_tables():
     done = invoke_cli("devices")
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]

@@ -76,8 +76,10 @@ def test_json_describes_the_run(rdma_address):
         status, result = ping_json(*options, rdma_address)
     times = result.pop("rtt_us")
     assert 0 < times["min"] <= times["median"] <= times["p99"] <= times["max"]
+    assert result.pop("counters")["device"] == result["device"]
     assert result.pop("device") in rdmapy.list_devices()
-    assert result.pop("path_mtu") in (256, 512, 1024, 2048, 4096)
+    assert result.pop("path_mtu") in (256, 512, 1024, 2048, 4096, None)
+    assert result.pop("traffic_class") in (*range(256), None)
     addresses = dict.fromkeys(("host", "address", "source"), rdma_address)
     assert result == {"sent": 3, "received": 3, "size": 300, "port": rping.port, **addresses}
     assert status == 0
@@ -90,6 +92,17 @@ def test_quiet_leaves_only_the_heading_and_the_summary():
     assert "2 sent, 2 received" in done.stdout
 
 
+@pytest.mark.needs("iwarp")
+def test_iwarp_tells_of_no_listener_and_of_no_gsi(rdma_address):
+    done = invoke_cli("ping", "-p", free_port(), rdma_address)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "Nothing listens on that port" in done.stderr
+    done = invoke_cli("ping", "--gsi", rdma_address)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "is iWARP, which has no GSI" in done.stderr
+
+
+@pytest.mark.needs("infiniband_cm")
 def test_with_no_listener_it_says_that_the_host_was_reached(rdma_address):
     port = free_port()
     done = invoke_cli("ping", "-p", port, rdma_address)
@@ -153,6 +166,7 @@ def test_listen_serves_on_the_port_of_rping_until_it_is_stopped(rdma_address):
     assert output.endswith("3 clients, 1 failed, 4 pings\n")
 
 
+@pytest.mark.needs("gsi")
 def test_gsi_needs_no_server(rdma_address):
     done = invoke_cli("ping", "--gsi", "-c", 2, "-i", 0, rdma_address)
     assert (done.returncode, done.stderr) == (0, "")
@@ -161,6 +175,7 @@ def test_gsi_needs_no_server(rdma_address):
 
 
 @pytest.mark.lab_only
+@pytest.mark.needs("gsi")
 def test_gsi_has_a_row_for_each_partition_and_lists_them_for_an_unknown_one(rdma_address):
     status, result = ping_json("--gsi", "--all-pkeys", rdma_address)
     assert status == 0
@@ -170,6 +185,7 @@ def test_gsi_has_a_row_for_each_partition_and_lists_them_for_an_unknown_one(rdma
     assert "0xffff" in done.stderr.lower()
 
 
+@pytest.mark.needs("gsi")
 def test_gsi_counts_losses_and_goes_on(rdma_link):
     assert ping_json("--gsi", "-c", 1, rdma_link.b.address)[0] == 0  # and the neighbour is known
     rdma_link.set(loss=1)

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from rdmapy.lab import guest
 from tests.doctor import faults
 from tests.support.processes import PYTHON, ROOT, run, wait_until
 
@@ -41,8 +42,8 @@ def spare():
         f"link set {spare.interface} up",
     )
     try:
-        add = ["rdma", "link", "add", spare.device, "type", "rxe", "netdev", spare.interface]
-        run(add, check=True)
+        kind = ["type", guest.provider(), "netdev", spare.interface]
+        run(["rdma", "link", "add", spare.device, *kind], check=True)
         wait_until(lambda: "ACTIVE" in spare.read("state"))
         yield spare
     finally:

@@ -105,7 +105,7 @@ def refuse_rdma_netlink():
 class Spare:
     """The device of the `spare` fixture."""
 
-    device = "rxesick"
+    device = "sick"
     interface = "sick0"
     far_end = "sick1"
     address = "198.18.0.1"

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 import rdmapy
+from rdmapy.lab import guest
 from tests.doctor import faults
 from tests.doctor.patient import Report, opened
 from tests.support.processes import RDMAPY, invoke_cli, run, wait_until
 
 pytestmark = pytest.mark.lab_only
 
-DEVICE = "rxe0"
+DEVICE = guest.own_device()
 
 
 def assert_unavailable(report, check, error, *words):

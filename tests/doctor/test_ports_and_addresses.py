@@ -52,6 +52,7 @@ def test_a_port_without_an_address_is_told_to_get_one(observe, spare):
     assert diagnosis.replace("\n", " ") in str(error)
 
 
+@pytest.mark.needs("roce")
 def test_an_index_that_moves_leaves_a_hole_and_a_working_program(observe, spare):
     move = partial(
         move_address_while_open, spare.device, spare.interface, spare.address, "198.19.0.9"

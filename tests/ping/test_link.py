@@ -1,13 +1,18 @@
 """Across the lab's link, where packets can be lost and MTUs can differ."""
 
 import os
+import re
 import signal
 import time
 
 import pytest
 
 import rdmapy
+from rdmapy._base.counters import Watch
+from rdmapy._base.sysfs import SysfsPort
+from rdmapy.cli import ping_modes
 from rdmapy.measure import channel
+from rdmapy.measure.series import paced
 from rdmapy.ping.client import Client
 from rdmapy.ping.server import PingServer
 from tests.support.connections import Child
@@ -46,6 +51,7 @@ def test_the_time_includes_the_delay_of_the_link(rdma_link):
     assert result["rtt_us"]["min"] > 6 * 20_000  # three round trips
 
 
+@pytest.mark.needs("roce")
 def test_a_sweep_names_the_mtu_of_our_server(rdma_link):
     rdma_link.a.set(mtu=JUMBO)
     rdma_link.b.set(mtu=1500)
@@ -60,6 +66,7 @@ def test_a_sweep_names_the_mtu_of_our_server(rdma_link):
     assert "takes 1024" in done.stderr
 
 
+@pytest.mark.needs("roce")
 def test_a_sweep_finds_a_mismatch_that_rping_says_nothing_of(rdma_link):
     rdma_link.a.set(mtu=JUMBO)
     rdma_link.b.set(mtu=1500)
@@ -69,6 +76,7 @@ def test_a_sweep_finds_a_mismatch_that_rping_says_nothing_of(rdma_link):
     assert "carries 1024 and loses 2048" in result["error"]["message"]
 
 
+@pytest.mark.needs("roce")
 def test_a_sweep_from_the_smaller_side_passes_and_warns(rdma_link):
     rdma_link.a.set(mtu=1500)
     rdma_link.b.set(mtu=JUMBO)
@@ -116,3 +124,25 @@ def test_an_idle_client_is_kept_and_one_whose_host_has_vanished_is_dropped(rdma_
         rdma_link.set(loss=1)
         assert "it has gone" in str(server.visits.get(timeout=10).error)
         rdma_link.set(loss=0)
+
+
+def test_the_counters_show_the_loss_that_a_reliable_connection_hides(rdma_link, monkeypatch):
+    def paced_with_loss(*arguments):
+        """Only once connected, since a lost message of the handshake would cost four seconds."""
+        rdma_link.a.set(loss=0.03)
+        for sequence in paced(*arguments):
+            yield sequence
+            if watch.movement().shows_loss:
+                break
+        rdma_link.set(loss=0)
+
+    watch = Watch(SysfsPort(rdma_link.a.device, 1))
+    monkeypatch.setattr(ping_modes, "paced", paced_with_loss)
+    with our_server(rdma_link.b.address) as server:
+        options = ["-c", 300, "-i", 0, "-s", "16K", "-W", 30, "-q", "-p", server.port]
+        done = invoke_cli("ping", *options, rdma_link.b.address)
+    assert done.returncode == 0, done.stderr
+    assert re.search(
+        rf"of {rdma_link.a.device} port 1 \(the whole .*: packets were lost", done.stdout
+    )
+    assert re.search(r"(retransmissions|sequence errors): \w+ \+[1-9]", done.stdout)
