@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import io
 import itertools
 import os
@@ -14,13 +15,11 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from rdmapy._base.reject_reason import RejectReason
 from rdmapy._base.text import escape
 from rdmapy.cli.output import fail, json_option, print_json
 from rdmapy.errors import FormatError
 
 if TYPE_CHECKING:
-    from rdmapy.mad import Rej, Req
     from rdmapy.mad.capture import Capture
     from rdmapy.nvme.wire.cm import CMStatus
 
@@ -35,8 +34,8 @@ _LINES_PER_WRITE = 256
 def command(file: str, verbose: bool, as_json: bool) -> None:
     """Explain the connection attempts in a packet capture.
 
-    FILE is a pcap or pcapng file of RoCE or InfiniBand traffic, gzipped or not, or - for standard
-    input. Each attempt gets a line: who called which port, and what came of it.
+    FILE is a pcap or pcapng file of RoCE, InfiniBand or iWARP traffic, gzipped or not, or - for
+    standard input. Each attempt gets a line: who called which port, and what came of it.
 
     \b
     Example:
@@ -44,13 +43,16 @@ def command(file: str, verbose: bool, as_json: bool) -> None:
       rdmapy decode roce.pcap
     """
     from rdmapy.mad.capture import Capture
+    from rdmapy.mad.mpa_report import describe_attempt
     from rdmapy.mad.report import describe, format_lines
 
     capture = Capture()
     error = _read(capture, file)
-    connections = (
-        describe(exchange, verbose=verbose, find_nvme_status=_find_nvme_status)
-        for exchange in capture.tracker.exchanges
+    exchanges, attempts = capture.tracker.exchanges, capture.iwarp.attempts
+    connections = heapq.merge(
+        (describe(e, verbose=verbose, find_nvme_status=_nvme_status) for e in exchanges),
+        (describe_attempt(a, verbose=verbose, find_nvme_status=_nvme_status) for a in attempts),
+        key=lambda described: described["frame"],
     )
     document: dict[str, object] = {}
     if as_json:
@@ -59,7 +61,7 @@ def command(file: str, verbose: bool, as_json: bool) -> None:
             "packets": capture.packets,
             "warnings": capture.warnings,
         }
-    elif capture.tracker.exchanges:
+    elif exchanges or attempts:
         lines = itertools.chain.from_iterable(map(format_lines, connections))
         while batch := list(itertools.islice(lines, _LINES_PER_WRITE)):
             click.echo("\n".join(batch))
@@ -73,23 +75,21 @@ def command(file: str, verbose: bool, as_json: bool) -> None:
         print_json(document)
 
 
-def _find_nvme_status(request: Req, reject: Rej) -> CMStatus | None:
+def _nvme_status(port: int | None, request: bytes, reject: bytes) -> CMStatus | None:
     """Private data has no type, so it counts as NVMe's only where the request looks like NVMe."""
-    if reject.reason != RejectReason.CONSUMER_DEFINED:
-        return None
     from rdmapy.nvme.wire import cm
 
-    status = cm.reject_status(reject.private_data)
-    if status is None or request.port == cm.DEFAULT_PORT:
+    status = cm.reject_status(reject)
+    if status is None or port == cm.DEFAULT_PORT:
         return status
     # On any other port, both records must be sensible and hold nothing besides their fields.
-    asked = cm.CMRequest.unpack(request.consumer_data)
+    asked = cm.CMRequest.unpack(request.ljust(cm.CMRequest.SIZE, b"\0"))
     looks_like_nvme = (
         asked.record_format < 0x100
         and (asked.host_rq_size > 0 and asked.host_sq_size > 0)
-        and asked.pack().rstrip(b"\0") == request.consumer_data.rstrip(b"\0")
+        and asked.pack().rstrip(b"\0") == request.rstrip(b"\0")
         and status in list(cm.CMStatus)
-        and not any(reject.private_data[cm.CMReject.SIZE :])
+        and not any(reject[cm.CMReject.SIZE :])
     )
     return status if looks_like_nvme else None
 
@@ -102,8 +102,8 @@ def _explain_absence(capture: Capture) -> str:
             "capture began, or without the connection manager."
         )
     return (
-        f"{found} None is RoCE or InfiniBand. An RDMA adapter hides its traffic from the network "
-        "interface, so capture on the RDMA device or on a switch."
+        f"{found} None is RoCE or InfiniBand, or sets up iWARP. An RDMA adapter hides its traffic "
+        "from the network interface, so capture on the RDMA device or on a switch."
     )
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 
 from rdmapy._base.core import core_of
 from rdmapy.errors import FormatError
-from rdmapy.mad.capture_file import CutShort, Packet, open_packets
-from rdmapy.mad.frames import FINDERS, format_host
+from rdmapy.mad import mpa
+from rdmapy.mad.capture_file import CutShort, Interface, Packet, open_packets
+from rdmapy.mad.frames import FINDERS, Transport, format_host
 from rdmapy.mad.header import Mad
 from rdmapy.mad.messages import CM_CLASS
 from rdmapy.mad.tracker import Observation, Tracker
@@ -28,6 +29,7 @@ class Capture:
 
     def __init__(self) -> None:
         self.tracker = Tracker()
+        self.iwarp = mpa.Follower()
         self.packets = 0
         self.rdma_packets = 0
         self.cm_messages = 0
@@ -73,14 +75,27 @@ class Capture:
     def _follow(self, seen: Observation) -> None:
         follower = core_of(self.tracker)
         follower.follow(seen)
-        if len(follower.exchanges) > MAX_ATTEMPTS:
-            follower.exchanges.popitem()
-            limit = f"{MAX_ATTEMPTS:,} connection attempts"
-        elif follower.messages > MAX_MESSAGES:
-            limit = f"{MAX_MESSAGES:,} connection messages"
-        else:
+        self._limit_attempts(follower.exchanges.popitem)
+        if follower.messages > MAX_MESSAGES:
+            raise _beyond(f"{MAX_MESSAGES:,} connection messages")
+
+    def _follow_tcp(self, frame: bytes, transport: Transport, time: float | None) -> None:
+        if (segment := mpa.read_segment(frame, transport)) is None:
             return
-        raise FormatError(f"it is beyond the limit of {limit} (`editcap -c` splits a capture)")
+        message = self.iwarp.follow(segment, self.packets, time)
+        if message is None:
+            is_short = segment.data.startswith(b"MPA ID") and len(segment.data) < mpa.Header.SIZE
+        else:
+            is_short = not message.is_whole
+            self.cm_messages += 1
+            self._limit_attempts(self.iwarp.attempts.pop)
+        if is_short and segment.is_cut:
+            self._note_cut(frame)
+
+    def _limit_attempts(self, forget_the_last: Callable[[], object]) -> None:
+        if len(core_of(self.tracker).exchanges) + len(self.iwarp.attempts) > MAX_ATTEMPTS:
+            forget_the_last()
+            raise _beyond(f"{MAX_ATTEMPTS:,} connection attempts")
 
     def _complain(self, message: str, *, fatal: bool) -> None:
         if fatal:
@@ -99,8 +114,12 @@ class Capture:
                 transport = find_transport(frame, 0)
                 if transport is None:
                     continue
+                at, source, destination, size, is_tcp = transport
+                if is_tcp:
+                    if self.iwarp.attempts or mpa.may_start_a_message(frame, at):
+                        self._follow_tcp(frame, transport, _time(interface, ticks))
+                    continue
                 self.rdma_packets += 1
-                at, source, destination, size = transport
                 if frame[at] != _UD_SEND_ONLY:
                     continue
                 psn = frame[at + 9] << 16 | frame[at + 10] << 8 | frame[at + 11]
@@ -114,18 +133,23 @@ class Capture:
             if len(frame) < start + Mad.SIZE:
                 self._note_cut(frame)
                 continue
-            time = None
-            if ticks is not None:
-                time = interface.offset_seconds + ticks / interface.ticks_per_second
             yield Observation(
                 frame[start : start + Mad.SIZE],
                 format_host(frame[source : source + size]),
                 format_host(frame[destination : destination + size]),
                 psn,
                 self.packets,
-                time,
+                _time(interface, ticks),
             )
 
     def _note_cut(self, frame: bytes) -> None:
         self._cut_messages += 1
         self._cut_length = max(self._cut_length, len(frame))
+
+
+def _time(interface: Interface, ticks: int | None) -> float | None:
+    return None if ticks is None else interface.offset_seconds + ticks / interface.ticks_per_second
+
+
+def _beyond(limit: str) -> FormatError:
+    return FormatError(f"it is beyond the limit of {limit} (`editcap -c` splits a capture)")

@@ -1,8 +1,8 @@
-"""Finds the InfiniBand transport header in a frame, through whatever headers precede it.
+"""Finds InfiniBand's transport header in a frame, or TCP's, through whatever headers precede it.
 
 This runs for every packet of a capture, so it reads single bytes and builds no objects. Each
-function takes a frame and an offset, and returns None for traffic that is not RDMA. A frame that
-ends too early raises IndexError.
+function takes a frame and an offset, and returns None for traffic that cannot be RDMA. A frame
+that ends too early raises IndexError.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ import functools
 from collections.abc import Callable
 from ipaddress import ip_address
 
-# Where the base transport header starts, where the source and destination start, and their size.
-Transport = tuple[int, int, int, int]
+# Where the transport header, the source and the destination start, the size of an address, and
+# whether it is TCP.
+Transport = tuple[int, int, int, int, bool]
 
 _IPV4, _IPV6, _ROCE_V1 = 0x0800, 0x86DD, 0x8915
 _VLAN_TAGS = frozenset({0x8100, 0x88A8, 0x9100})
 _BRIDGED, _ERSPAN, _ERSPAN_III = 0x6558, 0x88BE, 0x22EB
-_UDP, _GRE = 17, 47
+_TCP, _UDP, _GRE = 6, 17, 47
 _IPV6_EXTENSIONS = frozenset({0, 43, 60})
 _ROCE_V2_PORT, _VXLAN_PORT = 4791, 4789
 _ERF_INFINIBAND = 21
@@ -59,7 +60,7 @@ def _infiniband(frame: bytes, at: int) -> Transport | None:
     next_header = frame[at + 1] & 3
     if next_header < 2:
         return None  # a raw packet
-    return at + (48 if next_header == 3 else 8), at + 6, at + 2, 2
+    return at + (48 if next_header == 3 else 8), at + 6, at + 2, 2, False
 
 
 def _by_ethertype(frame: bytes, ethertype: int, at: int) -> Transport | None:
@@ -78,7 +79,7 @@ def _by_ethertype(frame: bytes, ethertype: int, at: int) -> Transport | None:
             protocol = frame[at]
             at += 8 + frame[at + 1] * 8
     elif ethertype == _ROCE_V1:
-        return at + 40, at + 8, at + 24, 16
+        return at + 40, at + 8, at + 24, 16, False
     else:
         return None
     if at > _MAX_HEADERS:
@@ -86,8 +87,10 @@ def _by_ethertype(frame: bytes, ethertype: int, at: int) -> Transport | None:
     if protocol == _UDP:
         port = frame[at + 2] << 8 | frame[at + 3]
         if port == _ROCE_V2_PORT:
-            return at + 8, source, source + size, size
+            return at + 8, source, source + size, size, False
         return _ethernet(frame, at + 16) if port == _VXLAN_PORT else None
+    if protocol == _TCP:
+        return at, source, source + size, size, True
     return _gre(frame, at) if protocol == _GRE else None
 
 

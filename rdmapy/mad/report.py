@@ -12,7 +12,7 @@ from rdmapy._base.core import core_of
 from rdmapy._base.enums import OpenIntEnum
 from rdmapy._base.records import Record
 from rdmapy._base.reject_reason import RejectReason
-from rdmapy._base.text import format_address, format_private_data
+from rdmapy._base.text import format_address, format_private_data, format_traffic_class
 from rdmapy.mad.exchange import Exchange, Outcome, Sighting
 from rdmapy.mad.frames import format_host
 from rdmapy.mad.messages import (
@@ -28,6 +28,8 @@ from rdmapy.mad.reject import Rej
 from rdmapy.mad.reject_info import present_fields
 
 Description = dict[str, Any]
+# From the port, and the private data of the request and of its reject.
+FindNvmeStatus = Callable[[int | None, bytes, bytes], OpenIntEnum | None]
 
 _MESSAGE_NAMES = {
     0x10: "REQ", 0x11: "MRA", 0x12: "REJ", 0x13: "REP", 0x14: "RTU", 0x15: "DREQ", 0x16: "DREP",
@@ -56,7 +58,7 @@ _LISTED_FIELDS = frozenset({
     "local_comm_id", "remote_comm_id", "request_id", "local_ca_guid", "local_qpn", "remote_qpn",
     "qpn", "qkey", "pkey", "starting_psn", "path_mtu_code", "responder_resources",
     "initiator_depth", "retry_count", "rnr_retry_count", "message_acknowledged", "service_timeout",
-    "message_rejected", "reason", "status",
+    "message_rejected", "reason", "status", "revision", "crc", "markers", "rejected",
 })  # fmt: skip
 _SHOWN_IN_HEX = re.compile("_id$|qpn$|key$|psn$|^flow_label$")
 
@@ -65,7 +67,7 @@ def describe(
     exchange: Exchange,
     *,
     verbose: bool,
-    find_nvme_status: Callable[[Req, Rej], OpenIntEnum | None],
+    find_nvme_status: FindNvmeStatus,
 ) -> Description:
     """One element of the `connections` that `rdmapy decode --json` prints."""
     history, request = core_of(exchange), exchange.request
@@ -79,7 +81,9 @@ def describe(
         "client_port": header.source_port if header else None,
         "server": format_host(header.destination.packed) if header else exchange.server,
         "port": request.port if request else None,
-        "service_id": _plain("service_id", request.service_id) if request else None,
+        "service_id": plain("service_id", request.service_id) if request else None,
+        "traffic_class": request.primary_path.traffic_class if isinstance(request, Req) else None,
+        "mpa_revision": None,
         "requests": first.transmissions if request else 0,
         "outcome": exchange.outcome.value,
         "closed_by": _sender(history.disconnect) if history.disconnect else None,
@@ -88,24 +92,24 @@ def describe(
         ),
     }
     if reject := exchange.reject:
-        status = None
-        if isinstance(request, Req) and not exchange.rejected_by_client:
-            status = find_nvme_status(request, reject)
+        status, by_a_program = None, reject.reason == RejectReason.CONSUMER_DEFINED
+        if isinstance(request, Req) and by_a_program and not exchange.rejected_by_client:
+            status = find_nvme_status(request.port, request.consumer_data, reject.private_data)
         described["reject"] = {
             "sender": "client" if exchange.rejected_by_client else "server",
-            **_numbered("reason", reject.reason),
+            **numbered("reason", reject.reason),
             "message_rejected": int(reject.message_rejected),
             "message_rejected_name": reject.message_rejected.name,
-            "info": {name: _plain(name, v) for name, v in present_fields(reject.info).items()},
-            "private_data": _plain("private_data", reject.private_data),
-            **_numbered("nvme_status", status),
+            "info": {name: plain(name, v) for name, v in present_fields(reject.info).items()},
+            "private_data": plain("private_data", reject.private_data),
+            **numbered("nvme_status", status),
         }
     if history.is_lookup and isinstance(answer := exchange.reply, SidrRep):
         described["lookup"] = {
-            **_numbered("status", answer.status),
+            **numbered("status", answer.status),
             "qpn": answer.qpn,
             "qkey": answer.qkey,
-            "private_data": _plain("private_data", answer.private_data),
+            "private_data": plain("private_data", answer.private_data),
         }
     if verbose:
         described["messages"] = [_describe_message(each) for each in history.sightings]
@@ -115,9 +119,9 @@ def describe(
 def _describe_message(sighting: Sighting) -> Description:
     mad = sighting.mad
     message = MESSAGE_TYPES.get(mad.attribute_id, Addressed).unpack(mad.data)
-    fields = _plain("", message)
+    fields = plain("", message)
     if isinstance(message, Req | SidrReq):
-        fields["consumer_data"] = _plain("consumer_data", message.consumer_data)
+        fields["consumer_data"] = plain("consumer_data", message.consumer_data)
     return {
         "type": _MESSAGE_NAMES[mad.attribute_id],
         "sender": _sender(sighting),
@@ -125,7 +129,7 @@ def _describe_message(sighting: Sighting) -> Description:
         "time": sighting.time,
         "transmissions": sighting.transmissions,
         "ignored": sighting.ignored,
-        "transaction_id": _plain("transaction_id", mad.transaction_id),
+        "transaction_id": plain("transaction_id", mad.transaction_id),
         "fields": fields,
     }
 
@@ -134,16 +138,16 @@ def _sender(sighting: Sighting) -> str:
     return "client" if sighting.from_client else "server"
 
 
-def _numbered(key: str, value: OpenIntEnum | None) -> Description:
+def numbered(key: str, value: OpenIntEnum | None) -> Description:
     if value is None:
         return {key: None, f"{key}_name": None}
     return {key: int(value), f"{key}_name": value.text}
 
 
-def _plain(name: str, value: Any) -> Any:
+def plain(name: str, value: Any) -> Any:
     """`value` for JSON. 64-bit numbers become text, since many JSON readers would round them."""
     if isinstance(value, Record):
-        return {name: _plain(name, field) for name, field in vars(value).items()}
+        return {name: plain(name, field) for name, field in vars(value).items()}
     if isinstance(value, IPv6Address):
         mapped = value.ipv4_mapped
         return f"::ffff:{mapped}" if mapped else str(value)
@@ -174,7 +178,10 @@ def format_lines(described: Description) -> Iterator[str]:
         parts.append(f"request sent {described['requests']} times")
     if described["ignored_rejects"]:
         parts.append(f"rejects that their receiver would ignore: {described['ignored_rejects']}")
+    if described["traffic_class"]:
+        parts.append(format_traffic_class(described["traffic_class"]))
     kind = "datagram look-up " if described["kind"] == "lookup" else ""
+    kind += "" if described["mpa_revision"] is None else "iWARP "
     yield f"{_clock(described['time'])} {client} -> {server} {kind}{'; '.join(parts)}"
     yield from map(_format_message, described.get("messages", ()))
 
@@ -202,10 +209,8 @@ def _reject_parts(reject: Description) -> Iterator[str]:
     reason, kind = reject["reason"], reject["message_rejected"]
     what = "reply " if kind == MessageKind.REP else ""
     gave_up = "" if kind in (MessageKind.REQ, MessageKind.REP) else ", which gave up"
-    yield (
-        f"{what}rejected by the {reject['sender']}{gave_up}: "
-        f"reason {reason} ({reject['reason_name']})"
-    )
+    why = "" if reason is None else f": reason {reason} ({reject['reason_name']})"
+    yield f"{what}rejected by the {reject['sender']}{gave_up}{why}"
     if reject["info"]:
         yield "info " + _format_fields(reject["info"])
     if reject["nvme_status"] is not None:

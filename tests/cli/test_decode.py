@@ -105,6 +105,14 @@ def test_each_attempt_gets_one_line():
         assert words in lines[index]
 
 
+def test_the_traffic_class_of_a_request_is_shown():
+    frame = cm_frames()[0]
+    at = MAD_AT + 24 + 52 + 40  # in the primary path
+    data = pcap([frame[:at] + b"\x68" + frame[at + 1 :]])
+    assert decode(data=data).stdout.endswith("; traffic class 104 (DSCP 26)\n")
+    assert connections(data=data)[0]["traffic_class"] == 104
+
+
 def test_ipv6_hosts_are_bracketed():
     assert "-> [2001:db8:1::2]:5020 rejected" in decode(CAPTURES / "ipv6.pcap").stdout
 
