@@ -20,10 +20,20 @@ from rdmapy.aio.face import (
     opening,
     shared,
 )
-from rdmapy.nvme.host import controller, discovery, namespace, queue, request
+from rdmapy.nvme.host import controller, discovery, namespace, queue, request, reservations
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
+from rdmapy.nvme.wire.hiding import hiding_secrets
 
-__all__ = ["Controller", "Namespace", "Queue", "Request", "connect", "discover", "open_queue"]
+__all__ = [
+    "Controller",
+    "Namespace",
+    "Queue",
+    "Request",
+    "Reservations",
+    "connect",
+    "discover",
+    "open_queue",
+]
 
 
 class Request(Face[request.Request]):
@@ -51,6 +61,7 @@ class Queue(ClosableFace[queue.Queue]):
     outstanding = shared(queue.Queue.outstanding)
     connected = shared(queue.Queue.connected)
     reply = shared(queue.Queue.reply)
+    authentication_demanded = shared(queue.Queue.authentication_demanded)
     pd = shared(queue.Queue.pd)
     history = shared(queue.Queue.history)
 
@@ -58,9 +69,24 @@ class Queue(ClosableFace[queue.Queue]):
     submit_capsule = called_as(Request, queue.Queue.submit_capsule)
     execute = awaited_as(Request, queue.Queue.execute)
     connect = awaited(queue.Queue.connect)
+    authenticate = hiding_secrets(awaited(queue.Queue.authenticate))
     enable = awaited(queue.Queue.enable)
     get_property = awaited(queue.Queue.get_property)
     set_property = awaited(queue.Queue.set_property)
+
+
+class Reservations(Face[reservations.Reservations]):
+    """`rdmapy.nvme.Reservations` with `await`."""
+
+    register = awaited(reservations.Reservations.register)
+    replace = awaited(reservations.Reservations.replace)
+    unregister = awaited(reservations.Reservations.unregister)
+    acquire = awaited(reservations.Reservations.acquire)
+    release = awaited(reservations.Reservations.release)
+    preempt = awaited(reservations.Reservations.preempt)
+    clear = awaited(reservations.Reservations.clear)
+    report = awaited(reservations.Reservations.report)
+    notifications = awaited(reservations.Reservations.notifications)
 
 
 class Namespace(Face[namespace.Namespace]):
@@ -71,6 +97,11 @@ class Namespace(Face[namespace.Namespace]):
     blocks = shared(namespace.Namespace.blocks)
     info = shared(namespace.Namespace.info)
 
+    @property
+    def reservations(self) -> Reservations:
+        """The calls that register this host, and reserve the namespace."""
+        return Reservations(self._core.reservations)
+
     descriptors = awaited(namespace.Namespace.descriptors)
     read = awaited(namespace.Namespace.read)
     read_into = awaited(namespace.Namespace.read_into)
@@ -78,6 +109,9 @@ class Namespace(Face[namespace.Namespace]):
     compare = awaited(namespace.Namespace.compare)
     flush = awaited(namespace.Namespace.flush)
     write_zeroes = awaited(namespace.Namespace.write_zeroes)
+    compare_and_write = awaited(namespace.Namespace.compare_and_write)
+    verify_blocks = awaited(namespace.Namespace.verify_blocks)
+    copy = awaited(namespace.Namespace.copy)
     deallocate = awaited(namespace.Namespace.deallocate)
     submit_read = called_as(Request, namespace.Namespace.submit_read)
     submit_read_into = called_as(Request, namespace.Namespace.submit_read_into)
@@ -94,6 +128,7 @@ class Controller(ClosableFace[controller.Controller]):
     max_transfer = shared(controller.Controller.max_transfer)
     keep_alive = shared(controller.Controller.keep_alive)
     host_nqn = shared(controller.Controller.host_nqn)
+    authentication = shared(controller.Controller.authentication)
     pd = shared(controller.Controller.pd)
 
     @property
@@ -108,13 +143,23 @@ class Controller(ClosableFace[controller.Controller]):
 
     namespace = awaited_as(Namespace, controller.Controller.namespace)
     namespace_ids = awaited(controller.Controller.namespace_ids)
+    create_namespace = awaited(controller.Controller.create_namespace)
+    attach_namespace = awaited(controller.Controller.attach_namespace)
+    detach_namespace = awaited(controller.Controller.detach_namespace)
+    delete_namespace = awaited(controller.Controller.delete_namespace)
+    format_namespace = awaited(controller.Controller.format_namespace)
     log_page = awaited(controller.Controller.log_page)
     error_log = awaited(controller.Controller.error_log)
     smart_log = awaited(controller.Controller.smart_log)
+    ana_log = awaited(controller.Controller.ana_log)
+    effects_log = awaited(controller.Controller.effects_log)
+    firmware_log = awaited(controller.Controller.firmware_log)
+    changed_namespaces = awaited(controller.Controller.changed_namespaces)
     discovery_log = awaited(controller.Controller.discovery_log)
     get_feature = awaited(controller.Controller.get_feature)
     set_feature = awaited(controller.Controller.set_feature)
     get_event = awaited(controller.Controller.get_event)
+    authenticate = hiding_secrets(awaited(controller.Controller.authenticate))
     pause_keep_alive = called(controller.Controller.pause_keep_alive)
     resume_keep_alive = called(controller.Controller.resume_keep_alive)
     disconnect = called(controller.Controller.disconnect)
@@ -139,6 +184,6 @@ class Controller(ClosableFace[controller.Controller]):
         await self.aclose()
 
 
-connect = opening(awaited_function_as(Controller, controller.connect))
+connect = hiding_secrets(opening(awaited_function_as(Controller, controller.connect)))
 open_queue = opening(awaited_function_as(Queue, queue.open_queue))
-discover = awaited_function(discovery.discover)
+discover = hiding_secrets(awaited_function(discovery.discover))

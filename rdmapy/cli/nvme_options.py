@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
+from rdmapy.cli.nvme_secrets import secret_options
 from rdmapy.cli.output import json_option
 from rdmapy.cli.quantities import INTEGER, SECONDS, TIMEOUT, integer_from
 from rdmapy.cli.tos import tos_option
@@ -100,9 +101,9 @@ def common_options(function: _F) -> _F:
 
 
 def target_options(function: _F) -> _F:
-    """Adds the common ones, `host`, `port`, `host_nqn`, `host_id`, `source` and `timeout`."""
+    """Adds the common ones, the secrets, and the other options of `nvme.discover`."""
     return _add(
-        common_options(function),
+        common_options(secret_options(function)),
         click.option(
             "-a", "--traddr", "host", required=True, metavar="ADDRESS", help="The target."
         ),

@@ -5,18 +5,24 @@ from typing import TYPE_CHECKING
 from rdmapy._base.exports import publish
 
 if TYPE_CHECKING:
+    from rdmapy.nvme.host.authentication import Authentication
     from rdmapy.nvme.host.controller import Controller, connect
     from rdmapy.nvme.host.discovery import discover
     from rdmapy.nvme.host.errors import (
+        AuthenticationError,
+        AuthenticationInterrupted,
         BrokenProtocol,
         CommandError,
         ConnectRejected,
         InactiveNamespace,
+        ProtectionError,
+        Unsupported,
         VerificationError,
     )
     from rdmapy.nvme.host.namespace import Namespace
     from rdmapy.nvme.host.queue import Queue, open_queue
     from rdmapy.nvme.host.request import Request
+    from rdmapy.nvme.host.reservations import Reservations
     from rdmapy.nvme.load.result import Latency, LoadResult
     from rdmapy.nvme.load.stamp import BadBlock, BlockFault
     from rdmapy.nvme.target.match import CommandMatch
@@ -27,6 +33,13 @@ if TYPE_CHECKING:
     from rdmapy.nvme.target.target import Target
     from rdmapy.nvme.wire.admin import AsyncEvent, EventKind
     from rdmapy.nvme.wire.ana import ANAGroup, ANALog, ANAState
+    from rdmapy.nvme.wire.auth import (
+        AuthFailure,
+        AuthFailureReason,
+        AuthNegotiate,
+        AuthReply,
+        AuthSuccess2,
+    )
     from rdmapy.nvme.wire.cm import CMReply, CMRequest, CMStatus
     from rdmapy.nvme.wire.command import Command
     from rdmapy.nvme.wire.completion import Completion
@@ -64,6 +77,14 @@ __all__ = [
     "AddressFamily",
     "AdminOpcode",
     "AsyncEvent",
+    "AuthFailure",
+    "AuthFailureReason",
+    "AuthNegotiate",
+    "AuthReply",
+    "AuthSuccess2",
+    "Authentication",
+    "AuthenticationError",
+    "AuthenticationInterrupted",
     "BadBlock",
     "BlockFault",
     "BrokenProtocol",
@@ -101,6 +122,7 @@ __all__ = [
     "NamespaceDescriptors",
     "NamespaceInfo",
     "Property",
+    "ProtectionError",
     "Queue",
     "Registrant",
     "Request",
@@ -108,6 +130,7 @@ __all__ = [
     "ReservationNotification",
     "ReservationReport",
     "ReservationType",
+    "Reservations",
     "Rule",
     "Secret",
     "SeenCommand",
@@ -119,6 +142,7 @@ __all__ = [
     "TargetNamespace",
     "TargetPort",
     "Transport",
+    "Unsupported",
     "VerificationError",
     "Version",
     "connect",

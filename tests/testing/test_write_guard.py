@@ -3,6 +3,7 @@
 import pytest
 
 from rdmapy.nvme import Command
+from rdmapy.nvme.wire import management, nvm, reservations
 from rdmapy.testing.harmless import name_if_harmful
 from tests.support.processes import PYTHON, run, run_python
 
@@ -58,6 +59,21 @@ def property_set(offset, size=4):
 )
 def test_only_what_is_known_to_be_harmless_passes(command, name):
     assert name_if_harmful(command, admin=True) == name
+
+
+def test_what_changes_namespaces_or_reservations_does_not_pass():
+    for command in (
+        management.create(8, 0, 0, False, False)[0],
+        management.delete(1),
+        management.attachment(1, [1], detach=True)[0],
+        management.format_nvm(1, 0, 0, False, 0),
+    ):
+        assert name_if_harmful(command, admin=True)
+    for actions in reservations.ACTIONS.values():
+        command, _ = reservations.build(1, reservations.ReservationRequest(actions(0)))
+        assert name_if_harmful(command, admin=False).startswith("Reservation")
+    assert name_if_harmful(nvm.copy(1, [(0, 1)], 1)[0], admin=False) == "Copy"
+    assert name_if_harmful(reservations.report(1, 64), admin=False) is None
 
 
 def test_the_guard_covers_a_run_and_what_it_leaves_but_not_the_program(tmp_path):

@@ -8,12 +8,16 @@ import logging
 import math
 import threading
 import uuid
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING
 
 from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import ProtocolError, RdmaError
 from rdmapy.nvme.host import steps
-from rdmapy.nvme.host.errors import CommandError
+from rdmapy.nvme.host.authentication import Authentication, Credentials, Handshake
+from rdmapy.nvme.host.errors import AuthenticationError, CommandError
 from rdmapy.nvme.host.keep_alive import KeepAlive
 from rdmapy.nvme.host.queue import Queue, dial_queue, reply_of
 from rdmapy.nvme.host.queue_core import QueueCore, Sent
@@ -27,16 +31,20 @@ from rdmapy.nvme.wire.connect import (
     ConnectCommand,
     ConnectData,
     connected_controller_id,
-    needs_authentication,
 )
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NVMLimits
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
 from rdmapy.nvme.wire.opcodes import Feature, IdentifyType
 from rdmapy.nvme.wire.properties import Capabilities
+from rdmapy.nvme.wire.reservations import ReservationNotification
+
+if TYPE_CHECKING:
+    from rdmapy.nvme.host.namespace_core import NamespaceCore
 
 _log = logging.getLogger("rdmapy.nvme")
 
 _LARGEST_TRANSFER = 8 << 20
+_NOTIFICATIONS_KEPT = 4096
 # Up to here a copy costs less than a registration.
 LONGEST_COPY = 64 << 10
 _NOTICES = (
@@ -65,6 +73,8 @@ class Settings:
     keep_alive: float
     in_capsule: bool
     remote_invalidation: bool
+    controller_id: int = ANY_CONTROLLER
+    credentials: Credentials = dataclasses.field(default_factory=Credentials)
 
 
 class Association:
@@ -82,6 +92,7 @@ class Association:
         self.queues: list[Queue] = []
         self.io: list[QueueCore] = []
         self.in_capsule_size = 0
+        self.authentication: Authentication | None = None
         self.nvm_limits: NVMLimits | None = None
         self.event_requests: list[Sent] = []  # at most one, under `asking_for_events`
         self.asking_for_events = threading.RLock()
@@ -106,10 +117,8 @@ class Association:
     def _connect_admin(self, pd: ProtectionDomain | None, deadline: float) -> Exchange[int]:
         period = self.settings.keep_alive
         self.admin, result = yield from self._connect_queue(
-            0, ADMIN_QUEUE_DEPTH - 1, ANY_CONTROLLER, pd, deadline
+            0, ADMIN_QUEUE_DEPTH - 1, self.settings.controller_id, pd, deadline
         )
-        if needs_authentication(result):
-            raise RdmaError(f"{self.settings.subsystem} demands authentication, which rdmapy lacks")
         if period:
             self.admin.depth = max(self.admin.depth - 1, 1)
             self._keep_alive = KeepAlive(self.admin, period)
@@ -159,7 +168,27 @@ class Association:
         )
         result = yield from steps.connect(core, command, data, deadline)
         _log.debug("queue %d of %s is connected", queue_id, core.session.name)
+        # An impostor could otherwise escape the proof by not asking. Few discovery services can.
+        must_prove = not queue_id and settings.subsystem != DISCOVERY_NQN
+        if core.authentication_demanded or (must_prove and settings.credentials.controller_secret):
+            yield from self._authenticate(core, deadline)
         return core, result
+
+    def _authenticate(self, core: QueueCore, deadline: float) -> Exchange[None]:
+        try:
+            outcome = yield from Handshake(core, self.settings.credentials, deadline).run()
+        except AuthenticationError as error:
+            core.end("authentication failed")
+            if not core.authentication_demanded:
+                error.args = (f"{error}\nThe controller had not asked for authentication.",)
+            raise
+        if not core.queue_id:
+            self.authentication = outcome
+
+    def authenticate(self, deadline: float) -> Exchange[None]:
+        """Again. Newer versions of Linux ask for it, and allow it, on the admin queue alone."""
+        for core in [self.admin, *(core for core in self.io if core.authentication_demanded)]:
+            yield from self._authenticate(core, deadline)
 
     def _identify(self, controller_id: int, deadline: float) -> Exchange[None]:
         command = admin.identify(IdentifyType.CONTROLLER)
@@ -272,15 +301,29 @@ class Association:
 
 
 class ControllerCore:
-    """What a controller's handle and its namespaces have of it: the association of the moment."""
+    """What a controller's handle and its namespaces have of it: the association of the moment.
+
+    Attributes:
+        notifications: those that have been read from the log, for namespaces that have yet to ask.
+    """
 
     def __init__(self, association: Association) -> None:
         self.association = association
+        self.namespaces: weakref.WeakKeyDictionary[NamespaceCore, None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.notifications: deque[ReservationNotification] = deque(maxlen=_NOTIFICATIONS_KEPT)
         self.handle = Handle(f"controller at {association.admin.session.name}", self._close)
 
     def current(self) -> Association:
         self.handle.check_open()
         return self.association
+
+    def retire(self, nsid: int | None, why: str) -> None:
+        """Objects for that namespace, or for any, would go on with a geometry that has gone."""
+        for reference in self.namespaces.keyrefs():  # a copy: other threads may add to them
+            if (namespace := reference()) is not None and nsid in (None, namespace.nsid):
+                namespace.retire(why)
 
     def _close(self) -> None:
         self.association.close()

@@ -3,34 +3,53 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import uuid
+from collections.abc import Iterable
 
 from rdmapy._base.checks import instance, integer
 from rdmapy._base.core import core_of
 from rdmapy._base.text import escape
 from rdmapy._base.waiting import Exchange, blocking, deadline_after
 from rdmapy.errors import ClosedError, Disconnected, RdmaError, TimedOut
-from rdmapy.nvme.host import logs, steps
+from rdmapy.nvme.host import formats, logs, steps
 from rdmapy.nvme.host.association import Association, ControllerCore, Settings
-from rdmapy.nvme.host.errors import CommandError, InactiveNamespace
+from rdmapy.nvme.host.authentication import Authentication, Credentials
+from rdmapy.nvme.host.errors import CommandError, InactiveNamespace, Unsupported
 from rdmapy.nvme.host.namespace import Namespace
+from rdmapy.nvme.host.namespace_core import NamespaceCore
 from rdmapy.nvme.host.queue import MAX_DEPTH, Queue
+from rdmapy.nvme.host.queue_core import Sent
 from rdmapy.nvme.host.reconnects import Reconnects
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
 from rdmapy.nvme.transport import PathOptions, ProtectionDomain, Resource
 from rdmapy.nvme.transport.capsule import INBOUND, Capsule
-from rdmapy.nvme.wire import admin, identify
+from rdmapy.nvme.wire import admin, identify, management
 from rdmapy.nvme.wire.admin import AsyncEvent
+from rdmapy.nvme.wire.ana import ANALog
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
 from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.connect import ANY_CONTROLLER
+from rdmapy.nvme.wire.dhchap import HashFunction, Secret
 from rdmapy.nvme.wire.discovery import DiscoveryEntry
+from rdmapy.nvme.wire.ffdhe import DHGroup
+from rdmapy.nvme.wire.hiding import blocking_with_secrets
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, ControllerInfo, NamespaceInfo
-from rdmapy.nvme.wire.logs import ErrorLogEntry, SmartLog, unpack_error_log
+from rdmapy.nvme.wire.logs import (
+    EFFECTS_LOG_SIZE,
+    EffectsLog,
+    ErrorLogEntry,
+    FirmwareLog,
+    SmartLog,
+    unpack_error_log,
+)
+from rdmapy.nvme.wire.namespaces import unpack_changed_namespaces
 from rdmapy.nvme.wire.nqn import check_nqn, default_host_id, default_host_nqn
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, Feature, IdentifyType, LogPage
 from rdmapy.nvme.wire.status import Status
 
 _SHUTDOWN_SECONDS = 5
+_FORMAT_SECONDS = 600
 _LONGEST_KEEP_ALIVE = 0xFFFF_FFFF // 1000
 _DWORD = 0xFFFF_FFFF
 
@@ -45,6 +64,8 @@ class Controller(Resource):
     def __init__(self, association: Association) -> None:
         self._core = ControllerCore(association)
         self._handle = self._core.handle
+        self._credentials = association.settings.credentials
+        self._authentications = Reconnects()  # only to take turns
 
     @property
     def _association(self) -> Association:
@@ -90,15 +111,24 @@ class Controller(Resource):
         return self._core.association.settings.host_nqn
 
     @property
+    def authentication(self) -> Authentication | None:
+        """How the admin queue was last authenticated, or None if it was not."""
+        return self._core.association.authentication
+
+    @property
     def pd(self) -> ProtectionDomain:
         """Where to register a `Buffer` that I/O then uses as it is. It outlasts a reconnect."""
         return self._association.admin.session.pd
 
     @blocking
     def namespace(
-        self, nsid: int, *, timeout: float | None = DEFAULT_TIMEOUT
+        self, nsid: int, *, protection: bool = True, timeout: float | None = DEFAULT_TIMEOUT
     ) -> Exchange[Namespace]:
         """Identify a namespace, for I/O.
+
+        Args:
+            protection: make and check the protection information, if its blocks carry any.
+                Otherwise those bytes are data like the rest.
 
         Raises:
             InactiveNamespace: the controller has no such namespace.
@@ -106,9 +136,10 @@ class Controller(Resource):
         nsid = integer("nsid", nsid, 1, ALL_NAMESPACES - 1)
         command = admin.identify(IdentifyType.NAMESPACE, nsid=nsid)
         core, capsule = self._association.admin, Capsule.of(command, INBOUND, IDENTIFY_SIZE)
-        sent = yield from core.execute(capsule, deadline_after(timeout), check=False)
+        sent = yield from core.execute(capsule, deadline := deadline_after(timeout), check=False)
         if sent.succeeded and (info := NamespaceInfo.unpack(sent.data)).active:
-            return Namespace(self, nsid, info)
+            found = yield from formats.examine(self._association, nsid, info, protection, deadline)
+            return Namespace(self, NamespaceCore(self._core, nsid, info, *found))
         status = Request(sent).status
         absent = status in (Status.SUCCESS, Status.INVALID_NAMESPACE) or (
             status == Status.INVALID_FIELD and nsid > self.info.nn
@@ -120,6 +151,105 @@ class Controller(Resource):
     def namespace_ids(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[list[int]]:
         """The ids of the active namespaces, rising."""
         return logs.list_namespaces(self._association, deadline_after(timeout))
+
+    @blocking
+    def create_namespace(
+        self,
+        *,
+        blocks: int,
+        lba_format: int = 0,
+        protection_type: int = 0,
+        protection_first: bool = False,
+        shared: bool = False,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[int]:
+        """Make a namespace, and return its id. It is of no use until `attach_namespace`.
+
+        With `shared`, several controllers may have it. See `format_namespace` for the rest.
+        """
+        command, data = management.create(
+            blocks, lba_format, protection_type, protection_first, shared
+        )
+        return self._ask(command, timeout, data)
+
+    @blocking
+    def attach_namespace(
+        self,
+        nsid: int,
+        *,
+        controller_ids: Iterable[int] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[None]:
+        """Make a namespace active on this controller, or on those given."""
+        ids = [self.info.controller_id] if controller_ids is None else controller_ids
+        command, data = management.attachment(nsid, ids, detach=False)
+        yield from self._ask(command, timeout, data)
+
+    @blocking
+    def detach_namespace(
+        self,
+        nsid: int,
+        *,
+        controller_ids: Iterable[int] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[None]:
+        """Undo `attach_namespace`. The data stays."""
+        ids = [self.info.controller_id] if controller_ids is None else controller_ids
+        command, data = management.attachment(nsid, ids, detach=True)
+        yield from self._ask(command, timeout, data)
+
+    @blocking
+    def delete_namespace(
+        self, nsid: int, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[None]:
+        """Destroy a namespace and its data. Its `Namespace` objects then raise ValueError."""
+        return self._destroy(management.delete(nsid), nsid, "deleted", timeout)
+
+    @blocking
+    def format_namespace(
+        self,
+        nsid: int,
+        *,
+        lba_format: int,
+        protection_type: int = 0,
+        protection_first: bool = False,
+        secure_erase: int = 0,
+        allow_all: bool = False,
+        timeout: float | None = _FORMAT_SECONDS,
+    ) -> Exchange[None]:
+        """Destroy a namespace's data. Its `Namespace` objects then raise ValueError.
+
+        Args:
+            lba_format: an index into `NamespaceInfo.lba_formats`. Metadata goes in the block.
+            protection_type: 1 to 3, or 0 for no protection information.
+            protection_first: put that at the start of the metadata, instead of the end.
+            secure_erase: 1 to erase the data, or 2 to change its encryption key.
+            allow_all: go ahead on a controller that does this to all its namespaces at once.
+
+        Raises:
+            Unsupported: the controller is such a one, and `allow_all` is false.
+        """
+        command = management.format_nvm(
+            nsid, lba_format, protection_type, protection_first, secure_erase
+        )
+        scope = management.FNA_FORMATS_ALL | (management.FNA_ERASES_ALL if secure_erase else 0)
+        if (reaches_all := self.info.fna & scope) and not allow_all:
+            raise Unsupported(
+                f"this Format would destroy every namespace's data (FNA is {self.info.fna:#x}).\n"
+                "Give allow_all=True if that is what you want."
+            )
+        return self._destroy(command, None if reaches_all else nsid, "formatted", timeout)
+
+    def _destroy(
+        self, command: Command, nsid: int | None, how: str, timeout: float | None
+    ) -> Exchange[None]:
+        core, deadline, out = self._association.admin, deadline_after(timeout), list[Sent]()
+        try:
+            sent = yield from core.submit_in_turn(Capsule.of(command), deadline, out)
+            yield from core.wait(sent, deadline)
+        finally:
+            if out and (out[0].succeeded or not out[0].answer):
+                self._core.retire(nsid, how if out[0].succeeded else f"perhaps {how}")
 
     @blocking
     def log_page(
@@ -164,6 +294,34 @@ class Controller(Resource):
             self._association, LogPage.SMART, SmartLog.SIZE, deadline_after(timeout), nsid=nsid
         )
         return SmartLog.unpack(raw)
+
+    @blocking
+    def ana_log(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[ANALog]:
+        """How this controller reaches each group of namespaces."""
+        return logs.read_ana_log(self._association, deadline_after(timeout))
+
+    @blocking
+    def effects_log(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[EffectsLog]:
+        """The commands that it supports, and what each may change."""
+        raw = yield from self._read_log(LogPage.COMMAND_EFFECTS, EFFECTS_LOG_SIZE, timeout)
+        return EffectsLog.unpack(raw)
+
+    @blocking
+    def firmware_log(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Exchange[FirmwareLog]:
+        """The firmware in each slot."""
+        raw = yield from self._read_log(LogPage.FIRMWARE_SLOT, FirmwareLog.SIZE, timeout)
+        return FirmwareLog.unpack(raw)
+
+    @blocking
+    def changed_namespaces(
+        self, *, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Exchange[list[int] | None]:
+        """The ids of those that have changed since the last call; None if more than 1024 have."""
+        raw = yield from self._read_log(LogPage.CHANGED_NAMESPACES, IDENTIFY_SIZE, timeout)
+        return unpack_changed_namespaces(raw)
+
+    def _read_log(self, page: LogPage, length: int, timeout: float | None) -> Exchange[bytes]:
+        return logs.read_log(self._association, page, length, deadline_after(timeout))
 
     @blocking
     def discovery_log(
@@ -211,8 +369,9 @@ class Controller(Resource):
         command = admin.abort(request.queue_id, request.command.command_id or 0)
         return not (yield from self._ask(command, timeout)) & 1
 
-    def _ask(self, command: Command, timeout: float | None) -> Exchange[int]:
-        return (yield from self._association.admin.ask(command, deadline_after(timeout))) & _DWORD
+    def _ask(self, command: Command, timeout: float | None, data: bytes = b"") -> Exchange[int]:
+        capsule = Capsule.of(command, 0, len(data), memoryview(data) if data else None)
+        return (yield from self._association.admin.ask(capsule, deadline_after(timeout))) & _DWORD
 
     @blocking
     def get_event(self, *, timeout: float | None = None) -> Exchange[AsyncEvent]:
@@ -244,6 +403,35 @@ class Controller(Resource):
             if requests and requests[0] is sent:  # or another waiter has taken it
                 del requests[0]
                 return event
+
+    @blocking_with_secrets
+    def authenticate(
+        self,
+        *,
+        dhchap_secret: str | Secret | None = None,
+        dhchap_controller_secret: str | Secret | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[None]:
+        """Authenticate again. A secret that is given replaces the old one, even if this fails.
+
+        Raises:
+            AuthenticationError: either side refused the other. The controller is lost.
+        """
+        deadline, association = deadline_after(timeout), self._association
+        credentials = association.settings.credentials.updated(
+            dhchap_secret, dhchap_controller_secret
+        )
+        if credentials.secret is None:
+            raise ValueError("the controller was connected with no dhchap_secret; give one")
+        self._credentials = credentials
+        return self._authentications.run(lambda: self._authenticate(deadline), deadline)
+
+    def _authenticate(self, deadline: float) -> Exchange[None]:
+        self._association.settings = self._settings()
+        return self._association.authenticate(deadline)
+
+    def _settings(self) -> Settings:
+        return dataclasses.replace(self._association.settings, credentials=self._credentials)
 
     def pause_keep_alive(self) -> None:
         """Send no keep-alives, so that the target's timer can run out."""
@@ -293,7 +481,7 @@ class Controller(Resource):
         for queue in old.queues:
             core_of(queue).pump()
         # The old queues close last, because the domain closes with the last queue on it.
-        pd, new = old.admin.session.pd, Association(old.settings, old.reconnects)
+        pd, new = old.admin.session.pd, Association(self._settings(), old.reconnects)
         yield from new.bring_up(None if pd.closed else pd, deadline)
         old, self._core.association = self._core.association, new
         old.close(replaced=True)
@@ -326,7 +514,7 @@ class Controller(Resource):
         return f"<Controller {self.info.controller_id} of {where}{state}>"
 
 
-@blocking
+@blocking_with_secrets
 def connect(
     host: str,
     *,
@@ -335,6 +523,11 @@ def connect(
     source: str | None = None,
     host_nqn: str | None = None,
     host_id: uuid.UUID | None = None,
+    controller_id: int | None = None,
+    dhchap_secret: str | Secret | None = None,
+    dhchap_controller_secret: str | Secret | None = None,
+    dhchap_hashes: Iterable[HashFunction] | None = None,
+    dhchap_groups: Iterable[DHGroup] | None = None,
     io_queues: int = 1,
     queue_depth: int = 32,
     keep_alive: float | None = 5,
@@ -352,6 +545,10 @@ def connect(
         host_nqn: by default that in /etc/nvme/hostnqn, or else one made up for this process.
         host_id: by default that in /etc/nvme/hostid for the default NQN, or else one derived from
             the NQN.
+        controller_id: which of a subsystem's static controllers, as its discovery entry says.
+        dhchap_secret: this host's, with which it authenticates on each queue that asks.
+        dhchap_controller_secret: the controller's, which it must then prove.
+        dhchap_hashes: those to offer; by default all. So too `dhchap_groups`.
         io_queues: how many to ask for. The controller may grant fewer.
         queue_depth: the commands outstanding on each, cut to the controller's limits.
         keep_alive: the seconds of silence after which either side gives the other up. None or 0
@@ -362,6 +559,7 @@ def connect(
 
     Raises:
         ConnectRejected: a queue's connection was rejected.
+        AuthenticationError: either side refused the other, or a secret is needed.
         CommandError: a Connect, or a later step, was refused.
         ProtocolError: the controller's answers make no sense.
         TimedOut: all this took longer than `timeout`.
@@ -370,6 +568,8 @@ def connect(
     host_nqn = default_host_nqn() if host_nqn is None else check_nqn(host_nqn, what="host_nqn")
     if host_id is None:
         host_id = default_host_id(host_nqn)
+    if controller_id is None:
+        controller_id = ANY_CONTROLLER
     association = Association(
         Settings(
             host=host,
@@ -384,6 +584,10 @@ def connect(
             keep_alive=_checked_keep_alive(keep_alive),
             in_capsule=bool(in_capsule),
             remote_invalidation=bool(remote_invalidation),
+            controller_id=integer("controller_id", controller_id, 0, ANY_CONTROLLER),
+            credentials=Credentials().updated(
+                dhchap_secret, dhchap_controller_secret, dhchap_hashes, dhchap_groups
+            ),
         ),
         Reconnects(),
     )

@@ -9,13 +9,15 @@ import uuid
 
 from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
-from rdmapy._base.waiting import Exchange, blocking, deadline_after, exchange_of
+from rdmapy._base.waiting import Exchange, deadline_after, exchange_of
 from rdmapy.errors import AddressError, ProtocolError, RouteError, TimedOut, Unreachable
 from rdmapy.nvme.host.controller import Controller, connect
 from rdmapy.nvme.host.referrals import Service, referred_service
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
+from rdmapy.nvme.wire.dhchap import Secret
 from rdmapy.nvme.wire.discovery import DiscoveryEntry
+from rdmapy.nvme.wire.hiding import blocking_with_secrets
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
 
 _log = logging.getLogger("rdmapy.nvme")
@@ -23,7 +25,7 @@ _log = logging.getLogger("rdmapy.nvme")
 _MOST_SERVICES = 64
 
 
-@blocking
+@blocking_with_secrets
 def discover(
     host: str,
     *,
@@ -31,6 +33,8 @@ def discover(
     source: str | None = None,
     host_nqn: str | None = None,
     host_id: uuid.UUID | None = None,
+    dhchap_secret: str | Secret | None = None,
+    dhchap_controller_secret: str | Secret | None = None,
     follow_referrals: bool = False,
     traffic_class: int | None = None,
     ack_timeout: int | None = None,
@@ -39,6 +43,7 @@ def discover(
     """The discovery log that `host` shows to `host_nqn`. It raises what `connect` does.
 
     Args:
+        dhchap_secret: with `dhchap_controller_secret`, for each service that asks for them.
         follow_referrals: add the logs of the services that a log refers to by an IP address on
             RDMA, each once. One that cannot be reached is an error, unless it is in the other
             address family, or is link-local and came from a service that is not.
@@ -57,6 +62,7 @@ def discover(
             controller = yield from exchange_of(connect)(
                 service.host, subsystem=DISCOVERY_NQN, port=service.port, source=service.source,
                 host_nqn=host_nqn, host_id=host_id, keep_alive=None,
+                dhchap_secret=dhchap_secret, dhchap_controller_secret=dhchap_controller_secret,
                 traffic_class=traffic_class, ack_timeout=ack_timeout,
                 timeout=left(0.5 if service.optional else 1),
             )  # fmt: skip

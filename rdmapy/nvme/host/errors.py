@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rdmapy._base.reject_reason import RejectReason
 from rdmapy.errors import ConnectionRejected, Disconnected, ProtocolError, RdmaError
 from rdmapy.nvme.load.stamp import BadBlock
+from rdmapy.nvme.wire.auth import AuthFailureReason
 from rdmapy.nvme.wire.cm import CMStatus, reject_status
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
@@ -126,6 +127,51 @@ class VerificationError(RdmaError):
         named = "; ".join(map(str, bad_blocks[:_BLOCKS_NAMED]))
         more = len(bad_blocks) - _BLOCKS_NAMED
         super().__init__(f"{named}; and {more} more" if more > 0 else named)
+
+
+class AuthenticationError(RdmaError):
+    """DH-HMAC-CHAP failed, or was demanded of a host with no secret.
+
+    Attributes:
+        reason: from the message that ended it, or None if there was no such message.
+        by_host: this host refused the controller, and not the other way round.
+        queue_id: the queue that it was on.
+    """
+
+    def __init__(
+        self, message: str, *, reason: AuthFailureReason | None, by_host: bool, queue_id: int
+    ) -> None:
+        super().__init__(message)
+        self.reason, self.by_host, self.queue_id = reason, by_host, queue_id
+
+
+class AuthenticationInterrupted(AuthenticationError, Disconnected):
+    """The connection ended while a message was due from the controller. Either base catches it.
+
+    Linux refuses a host in this way, but a failed link looks the same.
+    """
+
+
+class ProtectionError(RdmaError):
+    """A block that was read does not agree with its protection information.
+
+    Attributes:
+        lba: the first such block.
+        field: "guard" or "reference tag".
+        expected: what that field should hold.
+        found: what it holds.
+    """
+
+    def __init__(self, nsid: int, lba: int, field: str, expected: int, found: int) -> None:
+        self.lba, self.field, self.expected, self.found = lba, field, expected, found
+        super().__init__(
+            f"block {lba} of namespace {nsid} has the {field} {found:#x}, not {expected:#x}.\n"
+            "With namespace(nsid, protection=False) it can be read unchecked."
+        )
+
+
+class Unsupported(RdmaError):
+    """A command was not sent, because on this controller or format it could spoil data."""
 
 
 class BrokenProtocol(ProtocolError, Disconnected):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import FormatError, ProtocolError
-from rdmapy.nvme.host.association import Association
+from rdmapy.nvme.host.association import Association, ControllerCore
 from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.wire import admin, ana, discovery
 from rdmapy.nvme.wire.discovery import DiscoveryEntry, DiscoveryHeader
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, LPA_OFFSETS
 from rdmapy.nvme.wire.namespaces import NAMESPACES_PER_LIST, unpack_namespace_list
 from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, IdentifyType, LogPage
+from rdmapy.nvme.wire.reservations import ReservationNotification
 from rdmapy.nvme.wire.status import Status
 
 # The one length that every discovery controller is known to serve.
@@ -18,6 +21,7 @@ _DISCOVERY_PAGE = 4096
 _ATTEMPTS = 10
 _MOST_NAMESPACES = 1 << 16
 _LARGEST_ANA_LOG = 4 << 20
+_NOTIFICATIONS_AT_ONCE = 1024
 
 
 def read_log(
@@ -107,6 +111,27 @@ def read_ana_log(association: Association, deadline: float) -> Exchange[ana.ANAL
         again = yield from read(len(first))
         first = whole if whole.startswith(again) else again
     raise ProtocolError(f"the ANA log of {name} changed during each of {_ATTEMPTS} readings")
+
+
+def take_notifications(
+    controller: ControllerCore, nsid: int, deadline: float
+) -> Exchange[list[ReservationNotification]]:
+    """The log is the controller's, and reading empties it, so other namespaces' are kept."""
+    kept, page = controller.notifications, LogPage.RESERVATION_NOTIFICATION
+    for _ in range(_NOTIFICATIONS_AT_ONCE):
+        raw = yield from read_log(
+            controller.current(), page, ReservationNotification.SIZE, deadline
+        )
+        if not (notification := ReservationNotification.unpack(raw)).type:
+            break
+        kept.append(notification)
+    taken = []
+    for notification in kept.copy():
+        if notification.nsid == nsid:
+            with contextlib.suppress(ValueError):  # another thread has taken it
+                kept.remove(notification)
+                taken.append(notification)
+    return taken
 
 
 def list_namespaces(association: Association, deadline: float) -> Exchange[list[int]]:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import BytesLike, integer
-from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, blocking, blocking_form_of, deadline_after, run
+from rdmapy.nvme.host.errors import Unsupported
+from rdmapy.nvme.host.fused import compare_and_write
 from rdmapy.nvme.host.namespace_core import Memory, NamespaceCore, split
 from rdmapy.nvme.host.queue_core import QueueCore, Sent
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
+from rdmapy.nvme.host.reservations import Reservations
 from rdmapy.nvme.host.transfer import transfer
 from rdmapy.nvme.load import runs
 from rdmapy.nvme.load.result import LoadResult
@@ -36,9 +38,9 @@ class Namespace:
     or Ctrl-C loses the controller. Otherwise the command stays outstanding and all goes on.
     """
 
-    def __init__(self, controller: Controller, nsid: int, info: NamespaceInfo) -> None:
+    def __init__(self, controller: Controller, core: NamespaceCore) -> None:
         self._controller = controller  # which is closed when it is dropped
-        self._core = NamespaceCore(core_of(controller), nsid, info)
+        self._core = core
 
     @property
     def nsid(self) -> int:
@@ -60,6 +62,11 @@ class Namespace:
         """Identify Namespace, as it was when this object was made."""
         return self._core.info
 
+    @property
+    def reservations(self) -> Reservations:
+        """The calls that register this host, and reserve the namespace."""
+        return Reservations(self._core, self._controller)
+
     @blocking
     def descriptors(
         self, *, timeout: float | None = DEFAULT_TIMEOUT
@@ -75,7 +82,9 @@ class Namespace:
     ) -> Exchange[bytes]:
         ns = self._core
         capsules = ns.capsules(ns.read, *ns.range(lba, blocks), None)
-        return transfer(ns.queue(queue_id), capsules, deadline)
+        data = yield from transfer(ns.queue(queue_id), capsules, deadline)
+        ns.check_read(int(lba), data)
+        return data
 
     @blocking_form_of(_read)
     def read(
@@ -89,7 +98,7 @@ class Namespace:
         """The contents of `blocks` blocks."""
         ns = self._core
         core = ns.queue(queue_id)
-        sent = core.send_blocks(ns.read, ns.block_size, ns.blocks, lba, blocks, None, timeout)
+        sent = core.send_blocks(ns.read, ns.block_size, ns.plain_blocks, lba, blocks, None, timeout)
         if sent is None:
             return run(self._read(lba, blocks, core.queue_id, deadline_after(timeout)))
         return (sent if sent.linger(sent.deadline) else run(core.wait(sent, sent.deadline))).data
@@ -130,7 +139,7 @@ class Namespace:
         """Write all of `data`. With `force_unit_access` it is on the media when this returns."""
         ns = self._core
         core, command = ns.queue(queue_id), ns.forced_write if force_unit_access else ns.write
-        sent = core.send_blocks(command, ns.block_size, ns.blocks, lba, 0, data, timeout)
+        sent = core.send_blocks(command, ns.block_size, ns.plain_blocks, lba, 0, data, timeout)
         if sent is None:
             run(self._move(command, lba, data, core.queue_id, deadline_after(timeout)))
         elif not sent.linger(sent.deadline):
@@ -151,6 +160,27 @@ class Namespace:
             CommandError: with `Status.COMPARE_FAILURE` if they differ.
         """
         return self._move(self._core.compare, lba, data, queue_id, deadline_after(timeout))
+
+    @blocking
+    def compare_and_write(
+        self,
+        lba: int,
+        old: BytesLike | Buffer,
+        new: BytesLike | Buffer,
+        *,
+        queue_id: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[None]:
+        """Write `new` if the blocks hold `old`, in one step that no other host can come between.
+
+        It is never split. The controller's limit is `Controller.info.acwu` + 1 blocks, unless
+        `info.nacwu` gives the namespace its own.
+
+        Raises:
+            CommandError: with `Status.COMPARE_FAILURE` if they hold something else.
+            Unsupported: the controller does not fuse commands.
+        """
+        return compare_and_write(self._core, lba, old, new, queue_id, deadline_after(timeout))
 
     @blocking
     def flush(
@@ -174,17 +204,72 @@ class Namespace:
         """Make blocks read as zeros. `deallocate` also frees them, if `info.dlfeat` offers that."""
         deadline, association = deadline_after(timeout), self._core.controller.current()
         lba, blocks = self._core.range(lba, blocks)
-        core, most = self._core.queue(queue_id), nvm.MAX_BLOCKS
+        core, protection = self._core.queue(queue_id), self._core.protection
+        self._core.check_writable()
         yield from self._core.check_format(deadline)
-        if shift := (yield from association.fetch_nvm_limits(deadline)).wzsl:
-            size = association.capabilities.min_page_size << shift
-            most = min(most, max(size // self._core.block_size, 1))
+        most = self._most_blocks((yield from association.fetch_nvm_limits(deadline)).wzsl)
         deallocate = deallocate and bool(self._core.info.dlfeat & DLFEAT_WRITE_ZEROES_DEALLOCATES)
         commands = (
             nvm.write_zeroes(self._core.nsid, *part, deallocate=deallocate)
             for part in split(lba, blocks, most)
         )
-        yield from transfer(core, map(Capsule.of, commands), deadline)
+        protected = map(protection.generated, commands) if protection else commands
+        yield from transfer(core, map(Capsule.of, protected), deadline)
+
+    @blocking
+    def verify_blocks(
+        self,
+        lba: int,
+        *,
+        blocks: int = 1,
+        queue_id: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[None]:
+        """Send Verify: the controller checks that it could read the blocks, and moves no data."""
+        ns, deadline = self._core, deadline_after(timeout)
+        lba, blocks = ns.range(lba, blocks)
+        core = ns.queue(queue_id)
+        yield from ns.check_format(deadline)
+        limits = yield from ns.controller.current().fetch_nvm_limits(deadline)
+        parts = split(lba, blocks, self._most_blocks(limits.vsl))
+        commands = (nvm.verify(ns.nsid, *part) for part in parts)
+        checked = map(ns.protection.checked, commands) if ns.protection else commands
+        yield from transfer(core, map(Capsule.of, checked), deadline)
+
+    @blocking
+    def copy(
+        self,
+        source: int,
+        destination: int,
+        *,
+        blocks: int = 1,
+        queue_id: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[None]:
+        """Have the controller copy blocks from one LBA to another. The two may not overlap.
+
+        Raises:
+            Unsupported: the blocks have reference tags, which some controllers would copy too.
+        """
+        ns, deadline = self._core, deadline_after(timeout)
+        source, blocks = ns.range(source, blocks)
+        destination, _ = ns.range(destination, blocks)
+        if abs(destination - source) < blocks:
+            raise ValueError(f"the {blocks} blocks at {source} overlap those at {destination}")
+        ns.check_writable()
+        if ns.protection is not None and ns.protection.type != 3:
+            raise Unsupported(
+                f"rdmapy does not copy within namespace {ns.nsid}: its blocks have reference tags, "
+                "which a controller may leave as they were.\nRead them and write them instead."
+            )
+        core = ns.queue(queue_id)
+        yield from ns.check_format(deadline)
+        most = min(filter(None, (ns.info.mssrl, ns.info.mcl, nvm.MAX_BLOCKS)))
+        capsules = (
+            ns.capsule(*nvm.copy(ns.nsid, [(first, count)], destination + first - source))
+            for first, count in split(source, blocks, most)
+        )
+        yield from transfer(core, capsules, deadline)
 
     @blocking
     def deallocate(
@@ -202,13 +287,8 @@ class Namespace:
         yield from self._core.check_format(deadline)
         limits = yield from self._core.controller.current().fetch_nvm_limits(deadline)
         most = min(filter(None, (limits.dmrsl, limits.dmsl, nvm.MAX_RANGE_BLOCKS)))
-
-        def capsule(part: tuple[int, int]) -> Capsule:
-            command, ranges = nvm.deallocate(self._core.nsid, [part])
-            view = memoryview(ranges)
-            return Capsule.of(command, self._core.way_of(view, len(view), False), len(view), view)
-
-        yield from transfer(core, map(capsule, split(lba, blocks, most)), deadline)
+        commands = (nvm.deallocate(self.nsid, [part]) for part in split(lba, blocks, most))
+        yield from transfer(core, (self._core.capsule(*each) for each in commands), deadline)
 
     def submit_read(self, lba: int, *, blocks: int = 1, queue_id: int | None = None) -> Request:
         """Start a read of at most `Controller.max_transfer` bytes. They come as `Request.data`.
@@ -218,7 +298,7 @@ class Namespace:
         """
         ns = self._core
         core = ns.queue(queue_id)
-        sent = core.send_blocks(ns.read, ns.block_size, ns.blocks, lba, blocks, None, None)
+        sent = core.send_blocks(ns.read, ns.block_size, ns.plain_blocks, lba, blocks, None, None)
         if sent is None:
             return self._submit(core, ns.read, *ns.range(lba, blocks), None, [])
         return Request(sent)
@@ -247,7 +327,7 @@ class Namespace:
         """Start a write, as `submit_read` does a read. Leave `data` alone until it is done."""
         ns = self._core
         core, command = ns.queue(queue_id), ns.forced_write if force_unit_access else ns.write
-        if sent := core.send_blocks(command, ns.block_size, ns.blocks, lba, 0, data, None):
+        if sent := core.send_blocks(command, ns.block_size, ns.plain_blocks, lba, 0, data, None):
             return Request(sent)
         out: list[Sent] = []
         try:
@@ -330,6 +410,8 @@ class Namespace:
     ) -> Request:
         integer("blocks", blocks, 1, self._core.most_blocks, limit="what one command moves")
         (capsule,) = self._core.capsules(command, lba, blocks, memory)
+        if command is self._core.read:  # no call of ours will be there to check its data
+            capsule = self._core.protected(capsule)
         return Request(core.submit(capsule, out))
 
     def _move(
@@ -343,6 +425,13 @@ class Namespace:
         with self._core.memory(command, lba, data) as (lba, blocks, memory):
             capsules = self._core.capsules(command, lba, blocks, memory)
             yield from transfer(self._core.queue(queue_id), capsules, deadline)
+            if command is self._core.read:
+                self._core.check_read(lba, memory)
+
+    def _most_blocks(self, shift: int) -> int:
+        """In a command without data, whose limit is in the units of MDTS."""
+        size = self._core.controller.association.capabilities.min_page_size << shift
+        return min(max(size // self.block_size, 1), nvm.MAX_BLOCKS) if shift else nvm.MAX_BLOCKS
 
     def __repr__(self) -> str:
         return f"<Namespace {self.nsid}: {self.blocks} blocks of {self.block_size} bytes>"

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from rdmapy._base.checks import BytesLike, byte_view, integer
 from rdmapy._base.waiting import Exchange
 from rdmapy.errors import ProtocolError
+from rdmapy.nvme.host import logs
 from rdmapy.nvme.host.association import LONGEST_COPY, ControllerCore
+from rdmapy.nvme.host.errors import ProtectionError, Unsupported
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.transport import Buffer
 from rdmapy.nvme.transport.capsule import (
@@ -22,22 +24,43 @@ from rdmapy.nvme.transport.capsule import (
     is_writable,
 )
 from rdmapy.nvme.wire import admin, nvm
-from rdmapy.nvme.wire.identify import IDENTIFY_SIZE, NamespaceInfo, format_in_use
+from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.identify import (
+    FLBAS_METADATA_IN_BLOCK,
+    IDENTIFY_SIZE,
+    NamespaceInfo,
+    format_in_use,
+)
 from rdmapy.nvme.wire.opcodes import IdentifyType
-
-_METADATA_IN_BLOCK = 1 << 4  # of FLBAS
+from rdmapy.nvme.wire.protection import Protection
+from rdmapy.nvme.wire.reservations import ReservationNotification
 
 Memory = memoryview | Buffer
 
 
 class NamespaceCore:
-    """`read`, `write`, `forced_write` and `compare` are those commands, but for their blocks."""
+    """`read`, `write`, `forced_write` and `compare` are those commands, but for their blocks.
 
-    def __init__(self, controller: ControllerCore, nsid: int, info: NamespaceInfo) -> None:
+    Attributes:
+        plain_blocks: those that `send_blocks` may reach: all, or none if Python has work to do.
+        unwritable: why writes would be wrong, if they would.
+    """
+
+    def __init__(
+        self,
+        controller: ControllerCore,
+        nsid: int,
+        info: NamespaceInfo,
+        protection: Protection | None = None,
+        unwritable: str | None = None,
+    ) -> None:
+        self.protection, self.unwritable = protection, unwritable
+        self.plain_blocks = 0 if protection or unwritable else info.nsze
+        self._retired: str | None = None
         self.controller, self.nsid, self.info = controller, nsid, info
         layout = format_in_use(info)
         self.block_size = 1 << layout.lbads
-        if info.flbas & _METADATA_IN_BLOCK:
+        if info.flbas & FLBAS_METADATA_IN_BLOCK:
             self.block_size += layout.ms
         self.blocks = info.nsze
         self._turns = itertools.count()
@@ -51,6 +74,42 @@ class NamespaceCore:
         self.write = nvm.write(nsid, 0, 1).pack()
         self.forced_write = nvm.write(nsid, 0, 1, force_unit_access=True).pack()
         self.compare = nvm.compare(nsid, 0, 1).pack()
+        controller.namespaces[self] = None
+
+    def retire(self, why: str) -> None:
+        self._retired, self.plain_blocks = why, 0
+
+    def check_writable(self) -> None:
+        if self.unwritable is not None:
+            raise Unsupported(f"rdmapy does not write to namespace {self.nsid}: {self.unwritable}")
+
+    def execute(
+        self,
+        command: Command,
+        deadline: float,
+        *,
+        write: bytes = b"",
+        read: int = 0,
+    ) -> Exchange[bytes]:
+        """One command whose data is copied. Returns what it read."""
+        self._check_current()
+        core, most = self.queue(None), self.controller.association.max_transfer
+        if read > most:
+            raise ProtocolError(
+                f"the controller has {read} bytes to tell, but moves {most} at most"
+            )
+        return (yield from core.execute(self.capsule(command, write, read), deadline)).data
+
+    def capsule(self, command: Command, write: bytes = b"", read: int = 0) -> Capsule:
+        if read:
+            return Capsule.of(command, self.way_of(None, read, True), read)
+        if not write:
+            return Capsule.of(command)
+        view = memoryview(write)
+        return Capsule.of(command, self.way_of(view, len(view), False) & ~IN_PLACE, len(view), view)
+
+    def notifications(self, deadline: float) -> Exchange[list[ReservationNotification]]:
+        return logs.take_notifications(self.controller, self.nsid, deadline)
 
     @property
     def most_blocks(self) -> int:
@@ -78,10 +137,37 @@ class NamespaceCore:
         self, command: bytes, lba: int, blocks: int, memory: Memory | None
     ) -> Iterator[Capsule]:
         """`command` for each part that the controller takes at once."""
-        size = self.block_size
+        size, reads = self.block_size, command is self.read
+        if not reads:
+            self.check_writable()
         for first, count in split(lba, blocks, self.most_blocks):
-            how = self.way_of(memory, count * size, command is self.read)
-            yield Capsule(command, how, count * size, memory, (first - lba) * size, first, count)
+            how = self.way_of(memory, count * size, reads)
+            part = Capsule(command, how, count * size, memory, (first - lba) * size, first, count)
+            yield part if reads else self.protected(part)
+
+    def protected(self, part: Capsule) -> Capsule:
+        """With any protection made, and the controller asked to check it.
+
+        It names its blocks itself, since halving it would leave the reference tag behind.
+        """
+        if (protection := self.protection) is None:
+            return part
+        command = nvm.with_blocks(Command.unpack(part.command), part.lba, part.blocks)
+        whole = part._replace(command=protection.checked(command).pack(), lba=0, blocks=0)
+        if part.how & INBOUND:
+            return whole
+        with part.view() as view:
+            copy = memoryview(bytearray(view))
+        protection.fill(copy, part.lba)
+        return whole._replace(how=self.way_of(copy, len(copy), False), memory=copy, start=0)
+
+    def check_read(self, lba: int, data: bytes | Memory) -> None:
+        """Raise ProtectionError for a block that does not agree with its protection."""
+        if self.protection is not None:
+            with memoryview(data.view if isinstance(data, Buffer) else data) as view:
+                mismatch = self.protection.first_mismatch(view, lba)
+            if mismatch is not None:
+                raise ProtectionError(self.nsid, *mismatch)
 
     def way_of(self, memory: Memory | None, length: int, inbound: bool) -> int:
         """The `how` of a capsule."""
@@ -103,6 +189,8 @@ class NamespaceCore:
         if isinstance(data, Buffer):
             if reads and not is_writable(data):
                 raise ValueError("buffer is read-only, but has to be written to")
+            if self.protection is not None and not can_be_copied(data):
+                raise ValueError(f"{name} must be memory that the CPU can reach, to be protected")
             yield (*self._covered(name, lba, len(data)), data)
         else:
             with byte_view(name, data, writable=reads) as view:
@@ -117,8 +205,13 @@ class NamespaceCore:
             )
         return self.range(lba, blocks)
 
-    def range(self, lba: int, blocks: int) -> tuple[int, int]:
+    def _check_current(self) -> None:
         self.controller.handle.check_open()
+        if self._retired is not None:
+            raise ValueError(f"namespace {self.nsid} was {self._retired}; get it anew")
+
+    def range(self, lba: int, blocks: int) -> tuple[int, int]:
+        self._check_current()
         lba = integer("lba", lba, 0, self.blocks - 1, limit="the namespace's last block")
         limit = "what is left of the namespace"
         return lba, integer("blocks", blocks, 1, self.blocks - lba, limit=limit)

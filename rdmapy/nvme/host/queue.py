@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rdmapy._base.checks import BytesLike, byte_view, instance, integer
 from rdmapy._base.waiting import Exchange, blocking, deadline_after
 from rdmapy.nvme.host import steps
+from rdmapy.nvme.host.authentication import Authentication, Credentials, Edit, Handshake
 from rdmapy.nvme.host.errors import ConnectRejected
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT, Request
@@ -23,6 +24,9 @@ from rdmapy.nvme.wire.connect import (
     ConnectData,
     connected_controller_id,
 )
+from rdmapy.nvme.wire.dhchap import HashFunction, Secret
+from rdmapy.nvme.wire.ffdhe import DHGroup
+from rdmapy.nvme.wire.hiding import blocking_with_secrets
 from rdmapy.nvme.wire.nqn import default_host_id, default_host_nqn
 from rdmapy.nvme.wire.sgl import MAX_KEYED_LENGTH
 
@@ -67,6 +71,11 @@ class Queue(Resource):
     def reply(self) -> CMReply:
         """What the target accepted the connection with."""
         return reply_of(self._core)
+
+    @property
+    def authentication_demanded(self) -> bool:
+        """Whether the answer to its Connect asked for authentication."""
+        return self._core.authentication_demanded
 
     @property
     def pd(self) -> ProtectionDomain:
@@ -169,6 +178,35 @@ class Queue(Resource):
         )
         result = yield from steps.connect(self._core, command, data, deadline_after(timeout))
         return connected_controller_id(result)
+
+    @blocking_with_secrets
+    def authenticate(
+        self,
+        *,
+        dhchap_secret: str | Secret,
+        dhchap_controller_secret: str | Secret | None = None,
+        dhchap_hashes: Iterable[HashFunction] | None = None,
+        dhchap_groups: Iterable[DHGroup] | None = None,
+        edit: Edit | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Exchange[Authentication]:
+        """Go through DH-HMAC-CHAP once, under the names of its Connect. See `nvme.connect`.
+
+        Args:
+            edit: gets each message of the host's, and returns what to send in its place: a message,
+                or any bytes.
+
+        Raises:
+            AuthenticationError: either side refused the other.
+        """
+        credentials = Credentials().updated(
+            dhchap_secret, dhchap_controller_secret, dhchap_hashes, dhchap_groups
+        )
+        if credentials.secret is None:
+            raise TypeError("dhchap_secret must be a str or a Secret, not None")
+        if edit is not None and not callable(edit):
+            raise TypeError(f"edit must be callable, not {type(edit).__name__}")
+        return Handshake(self._core, credentials, deadline_after(timeout), edit).run()
 
     @blocking
     def enable(

@@ -19,6 +19,7 @@ from rdmapy.nvme.transport.capsule import IN_PLACE, INBOUND, Capsule
 from rdmapy.nvme.transport.command_queue import CommandQueue
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
+from rdmapy.nvme.wire.connect import ConnectData
 from rdmapy.nvme.wire.describe import describe_command, describe_status
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class QueueCore(CommandQueue):
 
     Attributes:
         closer: the thread that is shutting the controller down. No other may go on waiting.
+        names: what its Connect said, and `authentication_demanded` what the answer did.
         violation: how the target broke the protocol, if it did.
         advice: what the error for an ended queue adds.
         on_error: called for each such error, by the thread or task that gets it.
@@ -42,6 +44,7 @@ class QueueCore(CommandQueue):
         super().__init__(session, depth, guards)
         self.queue_id, self.name = queue_id, queue_name(queue_id)
         self.closer: int | None = None
+        self.names, self.authentication_demanded = ConnectData(), False
         self.advice = ""
         self.on_error: Callable[[], None] = lambda: None
         self.violation: str | None = None
@@ -72,21 +75,24 @@ class QueueCore(CommandQueue):
                 self.pump()
         if not self.is_usable:
             raise self.error()
-        why = f"{self.outstanding} are outstanding" if self.owner is None else "a load is using it"
+        why = f"{self.outstanding} are outstanding"
+        if self.owner is not None:
+            why = "a load is using it, or a fused pair"
         raise QueueFull(f"{self.name} takes no more commands: {why}")
 
-    def reserve(self, owner: object, deadline: float) -> Exchange[None]:
-        """Keep other commands out, and wait for those that are outstanding. See `release`."""
+    def reserve(self, owner: object, deadline: float, room: int | None = None) -> Exchange[None]:
+        """Keep other commands out, and wait until it is empty or has `room`. See `release`."""
         while True:
             self.pump()
             if not self.connected:
                 raise self.error()
             if self.owner is None:
                 self.owner = owner
-            if self.owner is owner and not self.outstanding:
+            if self.owner is owner and self.outstanding <= (self.depth - room if room else 0):
                 return
             if self._is_late(deadline):
-                raise TimedOut(f"a load needs {self.name}, but that stayed busy")
+                who = "a fused pair" if room else "a load"
+                raise TimedOut(f"{who} needs {self.name}, but that stayed busy")
             yield self.tracker, deadline
 
     def release(self, owner: object) -> None:

@@ -13,7 +13,7 @@ from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.transport.capsule import Capsule
 from rdmapy.nvme.wire import properties
-from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData
+from rdmapy.nvme.wire.connect import ConnectCommand, ConnectData, needs_authentication
 from rdmapy.nvme.wire.properties import Capabilities, Configuration, ControllerStatus, Property
 
 _NVM_COMMAND_SET, _IO_COMMAND_SETS, _ADMIN_ONLY = 1 << 0, 1 << 6, 1 << 7  # bits of CAP.CSS
@@ -28,11 +28,13 @@ def connect(
     """Returns dwords 0 and 1 of the answer."""
     capsule = Capsule.of(command.to_command(), 0, data.SIZE, memoryview(data.pack()))
     try:
-        return (yield from core.ask(capsule, deadline))
+        result = yield from core.ask(capsule, deadline)
     except CommandError as error:
         if error.field == "host_nqn":  # which the caller may never have seen
             error.args = (f"{error}\nThe host NQN was {data.host_nqn!r}.",)
         raise
+    core.names, core.authentication_demanded = data, needs_authentication(result)
+    return result
 
 
 def get_property(

@@ -14,12 +14,14 @@ from rdmapy.errors import ClosedError, RdmaError, TimedOut
 from rdmapy.nvme.host.errors import VerificationError
 from rdmapy.nvme.host.queue_core import QueueCore
 from rdmapy.nvme.load.plan import CHUNK, Plan
+from rdmapy.nvme.load.protected import ProtectedSlots
 from rdmapy.nvme.load.result import SIGNIFICANT_BITS, Histogram, LoadResult
 from rdmapy.nvme.load.verifier import Verifier
 from rdmapy.nvme.transport import Buffer, insist
 from rdmapy.nvme.transport.command_queue import Load
 from rdmapy.nvme.wire import nvm
 from rdmapy.nvme.wire.opcodes import IOOpcode
+from rdmapy.nvme.wire.protection import Protection, with_guard_checked
 
 Progress: TypeAlias = Callable[[LoadResult], object]
 
@@ -39,12 +41,15 @@ class Engine:
         block_size: int,
         blocks: int,
         depth: int,
+        protection: Protection | None = None,
     ) -> None:
         self._core, self._plan, self._verifier = core, plan, verifier
-        self._read, self._write = (
-            nvm.read(nsid, 0, blocks).pack(),
-            nvm.write(nsid, 0, blocks).pack(),
-        )
+        write = nvm.write(nsid, 0, blocks)
+        self._protected = None
+        if protection is not None:
+            self._protected = ProtectedSlots(protection, nsid, blocks, verifier)
+            write = with_guard_checked(write)  # C fills in the LBA, but no reference tag
+        self._read, self._write = nvm.read(nsid, 0, blocks).pack(), write.pack()
         self._size, self._depth = blocks * block_size, depth
         self._error: RdmaError | None = None
 
@@ -77,10 +82,10 @@ class Engine:
                 self._error = core.error()
 
     def _prepare(self, memory: Buffer) -> Load:
-        size, verifier = self._size, self._verifier
+        size, verifier = self._size, self._protected or self._verifier
         if verifier is not None:
             verifier.use(memory.view)
-        elif self._plan.opcode != IOOpcode.READ:
+        if self._verifier is None and self._plan.opcode != IOOpcode.READ:
             # Zeros would flatter a target that compresses.
             for start in range(0, len(memory), size):
                 memory.view[start : start + size] = random.Random(start).randbytes(size)
@@ -149,6 +154,8 @@ class Engine:
             error = core.error(f"a load's last {load.lost} commands" if load.lost else "")
         if verifier is not None and verifier.bad_blocks:
             error = VerificationError(verifier.bad_blocks)
+        elif self._protected is not None:
+            error = self._protected.error or error
         latencies = Histogram()
         latencies.merge(
             load.latencies,

@@ -14,6 +14,7 @@ from rdmapy.nvme.load.plan import Plan, at_random, in_order, listed
 from rdmapy.nvme.load.result import LoadResult
 from rdmapy.nvme.load.verifier import Verifier
 from rdmapy.nvme.wire.identify import format_in_use
+from rdmapy.nvme.wire.protection import ProtectionInfo
 
 if TYPE_CHECKING:
     from rdmapy.nvme.host.namespace_core import NamespaceCore
@@ -70,13 +71,16 @@ def run_load(
     seed = integer("seed", seed, 0, (1 << 64) - 1)
 
     plan = Plan(at_random(starts, seed) if random else in_order(starts), write_fraction, seed)
+    if write_fraction:
+        namespace.check_writable()
     verifier = None
     if verify:
-        verifier = Verifier(starts, block_size, expect_stamps=not write_fraction)
+        verifier = Verifier(starts, _stamped_size(namespace), expect_stamps=not write_fraction)
         depth = min(depth, blocks // step)  # commands must not overlap
     engine = Engine(
-        core, plan, verifier, nsid=namespace.nsid, block_size=block_size, blocks=step, depth=depth
-    )
+        core, plan, verifier, nsid=namespace.nsid, block_size=block_size, blocks=step, depth=depth,
+        protection=namespace.protection,
+    )  # fmt: skip
     result = yield from engine.run(most, duration or math.inf, timeout, progress)
     if not core_of(result) or result.error is not None:
         return result
@@ -97,12 +101,17 @@ def read_back(
         raise ValueError("that load did not stamp its blocks; run it with verify=True")
     core, block_size = namespace.queue(queue_id), namespace.block_size
     step, written = _blocks_in(namespace, load.size), dict(stamped)
-    verifier = Verifier(range(0, namespace.blocks, step), block_size, written=written)
+    verifier = Verifier(range(0, namespace.blocks, step), _stamped_size(namespace), written=written)
     engine = Engine(
         core, Plan(listed(sorted(written))), verifier,
         nsid=namespace.nsid, block_size=block_size, blocks=step, depth=min(load.depth, core.depth),
+        protection=namespace.protection,
     )  # fmt: skip
     return engine.run(len(written), math.inf, timeout, None)
+
+
+def _stamped_size(namespace: NamespaceCore) -> int:
+    return namespace.block_size - (ProtectionInfo.SIZE if namespace.protection else 0)
 
 
 def _blocks_in(namespace: NamespaceCore, size: int) -> int:

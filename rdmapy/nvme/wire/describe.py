@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rdmapy.nvme.wire import admin as admin_commands
+from rdmapy.nvme.wire import reservations
 from rdmapy.nvme.wire.command import Command
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.connect import ConnectCommand, field_at_fault
@@ -15,6 +16,10 @@ BLOCK_OPCODES = frozenset({
     IOOpcode.WRITE_UNCORRECTABLE,
 })  # fmt: skip
 """The I/O opcodes for which `Command.lba` and `Command.blocks` mean something."""
+
+_ON_A_NAMESPACE = (
+    AdminOpcode.NAMESPACE_MANAGEMENT, AdminOpcode.NAMESPACE_ATTACHMENT, AdminOpcode.FORMAT_NVM,
+)  # fmt: skip
 
 
 def describe_command(command: Command, *, admin: bool) -> str:
@@ -73,12 +78,17 @@ def _admin_detail(command: Command) -> str:
         return (
             f"{name} = {command.cdw11:#x}" if command.opcode == AdminOpcode.SET_FEATURES else name
         )
+    if command.opcode in _ON_A_NAMESPACE and command.nsid:
+        return f"namespace {command.nsid}"
     if command.opcode == AdminOpcode.ABORT:
         return "queue {}, command {}".format(*admin_commands.parse_abort(command))
     return ""
 
 
 def _io_detail(command: Command) -> str:
+    if command.opcode in reservations.ACTIONS:
+        action = reservations.action_of(command)
+        return f"namespace {command.nsid}, {_label('action', action.text, action)}"
     if command.opcode not in BLOCK_OPCODES:
         return f"namespace {command.nsid}"
     blocks = "1 block" if command.blocks == 1 else f"{command.blocks} blocks"

@@ -19,7 +19,9 @@ CNTRLTYPE_IO = 1
 CNTRLTYPE_DISCOVERY = 2
 CTRATT_128_BIT_HOST_ID = 1 << 0
 CTRATT_TRAFFIC_KEEPS_ALIVE = 1 << 6
+CTRATT_EXTENDED_FORMATS = 1 << 15
 DLFEAT_WRITE_ZEROES_DEALLOCATES = 1 << 3
+FLBAS_METADATA_IN_BLOCK = 1 << 4
 FUSES_COMPARE_AND_WRITE = 1 << 0
 LPA_EFFECTS = 1 << 1
 LPA_OFFSETS = 1 << 2
@@ -218,15 +220,18 @@ class NamespaceInfo(Snapshot, size=IDENTIFY_SIZE):
         return self.ncap != 0
 
 
+def format_index(info: NamespaceInfo) -> int:
+    high = info.flbas >> 5 & 0b11 if info.nlbaf >= 16 else 0
+    return high << 4 | info.flbas & 0xF
+
+
 def format_in_use(info: NamespaceInfo) -> LBAFormat:
     """The format of an active namespace, whose blocks are `1 << format.lbads` bytes.
 
     Raises:
         ProtocolError: it names a format that it does not list, or an impossible block size.
     """
-    index = info.flbas & 0xF
-    if info.nlbaf >= 16:
-        index |= (info.flbas >> 5 & 0b11) << 4
+    index = format_index(info)
     if index > info.nlbaf or index >= len(info.lba_formats):
         raise ProtocolError(f"the namespace uses LBA format {index}, which it does not list")
     chosen = info.lba_formats[index]

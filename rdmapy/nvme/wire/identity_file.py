@@ -60,10 +60,15 @@ def _lines(path: Path) -> list[tuple[int, str]]:
             data = file.read(MAX_FILE_SIZE + 1) or b""
     except (FileNotFoundError, NotADirectoryError):
         return []
+    return lines_in(path, data)
+
+
+def lines_in(path: Path, data: bytes) -> list[tuple[int, str]]:
+    """As `_lines`, for what has been read from `path`. Its errors quote nothing."""
     if len(data) > MAX_FILE_SIZE:
         raise FormatError(f"{path}: it has more than {MAX_FILE_SIZE} bytes; keep only one value")
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{path}: line {number}: it is not UTF-8; save it as that") from None

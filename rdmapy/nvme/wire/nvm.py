@@ -59,6 +59,12 @@ def compare(nsid: int, lba: int, blocks: int) -> Command:
     return _blocks(IOOpcode.COMPARE, nsid, lba, blocks, 0)
 
 
+def with_blocks(command: Command, lba: int, blocks: int) -> Command:
+    """A command that names blocks, for these instead."""
+    cdw12 = command.cdw12 & ~0xFFFF | blocks - 1
+    return dataclasses.replace(command, cdw10=lba & _DWORD, cdw11=lba >> 32, cdw12=cdw12)
+
+
 def fused(first: Command, second: Command) -> tuple[Command, Command]:
     """The two, marked to be carried out as one. NVMe defines that for a Compare and a Write."""
     return (

@@ -20,6 +20,7 @@ DPS_TYPE = 0b111
 DPS_FIRST = 1 << 3
 
 _POLYNOMIAL = 0x1_8BB7
+_EXTENDED_FORMATS = 12
 _UNCHECKED = 0xFFFF
 _TAG = 0xFFFF_FFFF
 
@@ -28,6 +29,18 @@ class ProtectionInfo(Record, size=8, byte_order="big"):
     guard: int = uint(0, 2)
     application_tag: int = uint(2, 2)
     reference_tag: int = uint(4, 4)
+
+
+class ExtendedFormat(Record, size=4, byte_order="little"):
+    """What an LBA format's protection is like. All zeros is the 16-bit guard as it is made here."""
+
+    storage_tag_bits: int = uint(0, 2, bits=(6, 0))
+    guard_format: int = uint(0, 2, bits=(8, 7))
+
+
+def extended_format(data: bytes, index: int) -> ExtendedFormat:
+    """From Identify Namespace for the NVM command set (CNS 5)."""
+    return ExtendedFormat.unpack(data[_EXTENDED_FORMATS + index * ExtendedFormat.SIZE :])
 
 
 def _remainder(value: int) -> int:
@@ -51,6 +64,10 @@ def crc16(data: bytes | bytearray | memoryview) -> int:
         for shift in _terms(1 << level):
             value ^= high << shift
     return _remainder(value)
+
+
+def with_guard_checked(command: Command) -> Command:
+    return dataclasses.replace(command, cdw12=command.cdw12 | CHECK_GUARD)
 
 
 class Mismatch(NamedTuple):
@@ -78,7 +95,7 @@ class Protection:
     def checked(self, command: Command) -> Command:
         """A command that names blocks, asking the controller to check them too."""
         if self.type == 3:
-            return dataclasses.replace(command, cdw12=command.cdw12 | CHECK_GUARD)
+            return with_guard_checked(command)
         checks = CHECK_GUARD | CHECK_REFERENCE_TAG
         return dataclasses.replace(command, cdw12=command.cdw12 | checks, cdw14=command.lba & _TAG)
 
@@ -108,6 +125,8 @@ class Protection:
                 continue  # as a block reads that has never been written
             if found.guard != (guard := crc16(blocks[start:at])):
                 return Mismatch(number, "guard", guard, found.guard)
-            if self.type != 3 and found.reference_tag != number & _TAG:
+            # Many a target starts with zeros throughout, whose guard is right.
+            blank = found == ProtectionInfo() and not any(blocks[start:at])
+            if self.type != 3 and found.reference_tag != number & _TAG and not blank:
                 return Mismatch(number, "reference tag", number & _TAG, found.reference_tag)
         return None

@@ -7,7 +7,7 @@ import pytest
 
 from rdmapy import nvme
 from rdmapy.errors import FormatError
-from rdmapy.nvme.wire import namespaces, nvm, reservations
+from rdmapy.nvme.wire import management, namespaces, nvm, reservations
 
 
 def test_an_ana_log_has_groups_of_varying_length():
@@ -54,6 +54,17 @@ def test_a_copy_counts_ranges_and_blocks_from_zero():
     assert (command.opcode, command.lba, command.cdw12) == (0x19, 99, 1)
     assert data == struct.pack("<8xQH14x 8xQH14x", 5, 0, 1 << 40, 7)
     assert nvm.parse_copy(command, data) == [(5, 1), (1 << 40, 8)]
+
+
+def test_a_format_index_is_split_between_two_fields():
+    assert management.format_nvm(1, 0x25, 3, True, 2).cdw10 == 0b10_010_1_011_1_0101
+    data = management.create(99, 0x25, 1, False, True)[1]
+    assert (data[:16], data[26], data[29:31]) == (struct.pack("<QQ", 99, 99), 0x55, b"\1\1")
+
+
+def test_controllers_are_listed_once_and_in_order():
+    command, data = management.attachment(4, [9, 2, 9], detach=True)
+    assert (command.cdw10, data) == (1, struct.pack("<3H4090x", 2, 2, 9))
 
 
 def test_the_effects_log_lists_only_supported_commands():
