@@ -1,6 +1,7 @@
 """Views that hide what lies under them."""
 
 import ctypes
+import io
 import mmap
 
 import numpy
@@ -51,6 +52,16 @@ def test_an_array_holds_the_memory_that_it_was_made_over(wrap):
             with pytest.raises(BufferError):
                 move()
         move()
+
+
+def test_an_array_holds_the_memory_of_a_bytes_io():
+    file = io.BytesIO(bytes(4096))
+    with byte_view("memory", numpy.ndarray(4, "u1", file.getbuffer(), 1)) as view:
+        view[:] = b"data"
+        with pytest.raises(BufferError):
+            file.close()
+    assert file.read(6) == b"\0data\0"
+    file.close()
 
 
 def test_a_read_only_array_over_writable_memory_stays_read_only():

@@ -7,6 +7,7 @@ over an mmap or a bytearray holds no export, so its memory can go while the arra
 from __future__ import annotations
 
 import array
+import io
 import mmap
 import re
 import sys
@@ -15,7 +16,8 @@ from typing import Any
 _FIELD_NAME = re.compile(r":[^:]*:")
 _POINTER_CODE = re.compile(r"[OPXz&]|Z(?![efdg])")
 _LONGEST_CHAIN = 64
-_MOVABLE = (bytearray, mmap.mmap, array.array)
+# These own their memory, and count its exports. Any other may have it only through the array.
+_MOVABLE = (bytearray, mmap.mmap, array.array, type(io.BytesIO().getbuffer().obj))
 
 
 def anchored(name: str, view: memoryview) -> memoryview:
