@@ -10,7 +10,7 @@ import click
 from rdmapy._base import units
 from rdmapy.cli.nvme_options import common_options
 from rdmapy.cli.output import print_json, reporting_errors
-from rdmapy.cli.quantities import SIZE, integer_from
+from rdmapy.cli.quantities import INTEGER, SIZE, integer_from
 
 
 def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> int | None:
@@ -54,6 +54,14 @@ def _parse_status(ctx: click.Context, _: click.Parameter, text: str | None) -> i
     multiple=True,
     metavar="NQN",
     help="Admit only this host. May be repeated.",
+)
+@click.option(
+    "--first-controller-id",
+    type=INTEGER,
+    default=1,
+    show_default=True,
+    metavar="ID",
+    help="Where controller ids begin. Servers with one NQN need ids that differ.",
 )
 @click.option(
     "--reject",

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rdmapy._base import sysfs
+from rdmapy._base.checks import instance
 from rdmapy._base.waiting import Exchange
 from rdmapy.cm.addresses import explain_usable_addresses, is_routed_over_rdma, served_addresses
 from rdmapy.cm.sockaddr import Address, interface_addresses, look_up, parse
@@ -33,7 +34,7 @@ def own_addresses(name: str, port: int, deadline: float) -> Exchange[list[Addres
     if address := parse(name, port):
         return [address]
     if (found := _addresses_on(name)) is None:
-        found = yield from look_up(name, 0, deadline)
+        found = yield from _look_up_own(name, deadline)
     elif not found:
         raise AddressError(
             f"{name} has no IP address for RDMA.\n{explain_usable_addresses()}",
@@ -45,6 +46,21 @@ def own_addresses(name: str, port: int, deadline: float) -> Exchange[list[Addres
     return [address._replace(port=port) for address in found]
 
 
+def _look_up_own(name: str, deadline: float) -> Exchange[list[Address]]:
+    """A name that fails may as well be a mistyped interface, device or port."""
+    device, _, number = name.partition(":")
+    if ports := ports_named(device):
+        numbers = ", ".join(str(port.number) for port in ports)
+        raise AddressError(f"{device} has no port {number!r}, only {numbers}", errno=errno.ENODEV)
+    try:
+        return (yield from look_up(name, 0, deadline))
+    except AddressError as error:
+        raise AddressError(
+            f"{error}\nNor has this host an interface or an RDMA device of that name.",
+            errno=error.errno,
+        ) from None
+
+
 def _addresses_on(name: str) -> list[Address] | None:
     """None if this host has no interface or device of that name."""
     if name in (interface.name for interface in interfaces()):
@@ -53,6 +69,10 @@ def _addresses_on(name: str) -> list[Address] | None:
     if ports := ports_named(name):
         return [address for address, port in served_addresses().items() if port in ports]
     return None
+
+
+def is_interface_or_device(name: str) -> bool:
+    return parse(name, 0) is None and _addresses_on(name) is not None
 
 
 def ports_named(name: str) -> list[sysfs.SysfsPort]:
@@ -68,7 +88,7 @@ def peer_addresses(host: str, port: int, deadline: float) -> Exchange[list[Addre
 
 
 def choose_source(source: str, peer: Address, deadline: float) -> Exchange[Address]:
-    sources = yield from own_addresses(source, 0, deadline)
+    sources = yield from own_addresses(instance("source", source, str), 0, deadline)
     best = min(sources, key=lambda own: (*mismatch(own.gid, peer.gid), distance(own.gid, peer.gid)))
     if best.ip.version != peer.ip.version:
         raise AddressError(f"cannot reach {peer} from {source}: their IP versions differ")

@@ -108,7 +108,14 @@ def source_gid(source: str, gids: Sequence[Gid]) -> IPv6Address:
     """The GID that `source` is, or the best one of the interface that it names."""
     if on_it := [gid for gid in gids if gid.interface == source]:
         return choose_gid(on_it).address
-    return as_gid("source", source)
+    try:
+        return as_gid("source", source)
+    except ValueError:
+        own = ", ".join(sorted({gid.interface for gid in gids if gid.interface})) or "it has none"
+        raise ValueError(
+            f"source must be a GID or an IP address, or an interface of the port ({own}), "
+            f"not {source!r}"
+        ) from None
 
 
 def path_to_native(path: Path, context: Pointer, default_port: int) -> Pointer:

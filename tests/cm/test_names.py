@@ -28,6 +28,8 @@ def test_an_interface_or_a_device_stands_for_its_best_address(rdma_device):
             assert client.address[0] == client.peer[0] == HERE
     with connected("2001:db8::1", client={"source": "lab0"}) as (client, _):
         assert client.address[0] == "2001:db8::1"
+    with nvme.Target("lab0", 0) as target:
+        assert target.address == target.add_port(rdma_device.name).address == HERE
     for command in ("ping -c 1", "doctor", "bench -s 64 -t 0.01"):
         assert invoke_cli(*command.split(), "-I", "lab0").returncode == 0
     with pytest.raises(rdmapy.AddressError, match=f"RDMA addresses are: {HERE}"):
@@ -44,6 +46,18 @@ def test_an_interface_is_the_source_of_datagrams_and_plain_queue_pairs(rdma_devi
 
 
 @pytest.mark.lab_only
+def test_a_mistyped_interface_or_port_is_not_blamed_on_the_resolver_alone(rdma_device):
+    with pytest.raises(rdmapy.AddressError, match="Nor has this host an interface or an RDMA dev"):
+        rdmapy.connect(HERE, 1, source="labO")
+    with pytest.raises(rdmapy.AddressError, match=r"has no port '9', only 1$"):
+        rdmapy.listen(f"{rdma_device.name}:9", 0)
+    with pytest.raises(TypeError, match="source must be"):
+        rdmapy.connect(HERE, 1, source=5)
+    with pytest.raises(ValueError, match=r"or an interface of the port \(.+\), not 'lo'"):
+        rdma_device.create_pd().create_qp(rdmapy.QPType.RC, rdma_device.create_cq(1), source="lo")
+
+
+@pytest.mark.lab_only
 def test_debian_s_loopback_line_is_passed_over_everywhere():
     def check():
         replace_files(hosts=f"127.0.1.1 me\n{HERE} me\n", **{"host.conf": "multi on\n"})
@@ -53,7 +67,9 @@ def test_debian_s_loopback_line_is_passed_over_everywhere():
             calling.resolve_address("me", 1)
             assert bound.address[0] == calling.peer[0] == HERE
         with nvme.Target("me", 0) as target:
-            assert nvme.discover("me", port=target.port, source="me")
+            target.add_port()
+            entries = nvme.discover("me", port=target.port, source="me")
+            assert (target.address, [entry.address for entry in entries]) == ("me", [HERE] * 3)
         assert invoke_cli("doctor", "-I", "me", "me").returncode == 0
 
     in_child(check)

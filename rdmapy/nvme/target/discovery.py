@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import socket
 
 from rdmapy.nvme.target.controller import Controller
 from rdmapy.nvme.wire.discovery import (
@@ -13,19 +12,6 @@ from rdmapy.nvme.wire.discovery import (
     pack_discovery_log,
 )
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
-
-
-def numeric_address(address: str) -> str:
-    """Empty if that stands for any address, or cannot be resolved."""
-    name = address.partition("%")[0]
-    try:
-        found = ipaddress.ip_address(name)
-    except ValueError:
-        try:
-            found = ipaddress.ip_address(socket.getaddrinfo(name, None)[0][4][0])
-        except OSError:
-            return ""
-    return "" if found.is_unspecified else str(found)
 
 
 def discovery_entry(

@@ -65,7 +65,7 @@ class TargetPort:
 
     @property
     def address(self) -> str:
-        """The local address, as given."""
+        """The local address, as given. An interface or a device becomes its address at `start`."""
         return self._core.address
 
     @property

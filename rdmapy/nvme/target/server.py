@@ -17,7 +17,6 @@ from rdmapy._base.waiting import Signal
 from rdmapy.errors import RdmaError
 from rdmapy.nvme.target.catalog import Catalog
 from rdmapy.nvme.target.controller import Controller
-from rdmapy.nvme.target.discovery import numeric_address
 from rdmapy.nvme.target.ports import Port
 from rdmapy.nvme.target.queue import Queue
 from rdmapy.nvme.target.records import Entry, SeenRequest
@@ -128,7 +127,7 @@ class Server:
         take = functools.partial(self._take_requests, port)
         listener = Listener(port.address, port.number, self.catalog.path_options, self.loop, take)
         self.listeners[port], port.number = listener, listener.number
-        port.numeric_address = numeric_address(port.address)
+        port.address, port.numeric_address = listener.name, listener.host
         listener.wake()
 
     def _run(self) -> None:

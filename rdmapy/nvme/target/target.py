@@ -266,7 +266,7 @@ class Target(Resource):
 
     @property
     def address(self) -> str:
-        """The first port's address, as given."""
+        """The first port's address: see `TargetPort.address`."""
         return self._ports[0].address
 
     @address.setter

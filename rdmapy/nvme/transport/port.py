@@ -9,6 +9,7 @@ from rdmapy._base.checks import BytesLike
 from rdmapy._base.core import core_of
 from rdmapy._base.event_loop import EventLoop
 from rdmapy.cm.listener import listen
+from rdmapy.cm.names import is_interface_or_device
 from rdmapy.cm.path_options import PathOptions
 from rdmapy.cm.private_data import check_private_data
 from rdmapy.cm.request import ConnectRequest
@@ -38,7 +39,12 @@ class QueueRequest:
 
 
 class Port:
-    """Listens. After a `wake`, and whenever a request has come, `loop` calls `on_request`."""
+    """Listens. After a `wake`, and whenever a request has come, `loop` calls `on_request`.
+
+    Attributes:
+        host: the IP address that it listens on, or empty for every one.
+        name: what a host connects to: `address`, unless that means something on this host alone.
+    """
 
     def __init__(
         self,
@@ -49,10 +55,13 @@ class Port:
         on_request: Callable[[Port], None],
     ) -> None:
         self._loop, self._on_request = loop, on_request
+        is_local = is_interface_or_device(address)
         self._listener = listen(
             address, port, traffic_class=options.traffic_class, ack_timeout=options.ack_timeout
         )
-        self.number = self._listener.address[1]
+        bound = core_of(self._listener).address
+        self.host, self.number = "" if bound.ip.is_unspecified else bound.host, bound.port
+        self.name = self.host if is_local else address
         core_of(self._listener).sleepers.append(self)
 
     def wake(self) -> None:

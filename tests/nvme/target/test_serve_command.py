@@ -16,11 +16,13 @@ def test_it_serves_a_file_whole_until_it_is_told_to_stop(rdma_address, tmp_path)
     image = tmp_path / "image"
     image.write_bytes(b"a" * 1024 + b"tail")
     options = ["-a", rdma_address, "-s", "0", "-n", NQN, "--file", image]
+    options += ["--first-controller-id", "0x100"]
     with background([*RDMAPY, "nvme", "serve", *options]) as server:
         line = server.stdout.readline()
         port = int(line.split(":")[-2])
         assert line == f"serving {NQN} on {rdma_address}:{port}: 2 blocks of 512 bytes\n"
         with nvme.connect(rdma_address, port=port, subsystem=NQN, queue_depth=2) as controller:
+            assert controller.info.controller_id == 0x100
             controller.namespace(1).write(1, b"b" * 512)
             server.send_signal(signal.SIGTERM)
             assert server.communicate(timeout=20) == ("", "")
@@ -65,6 +67,7 @@ def test_it_rejects_with_the_status_given_until_ctrl_c(rdma_address):
         (["--reject", "busy"], "no-resources"),
         (["--block-size", "520"], "power of two"),
         (["-n", nvme.DISCOVERY_NQN], "already"),
+        (["--first-controller-id", "0"], "first_controller_id must be from 1"),
         (["-a", ""], "address is empty"),
     ],
 )
