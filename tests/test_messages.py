@@ -3,6 +3,8 @@
 import importlib
 import math
 import pkgutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,15 @@ from tests.support.ping import ping_json
 from tests.support.processes import invoke_cli, run
 
 # Each of these is caught before it reaches a caller, or belongs to a command.
-INTERNAL = {"CutShort", "MtuMismatch", "Refusal", "NeverStarted"}
+INTERNAL = {
+    "CutShort",
+    "MtuMismatch",
+    "Refusal",
+    "NeverStarted",
+    "NoUsableNamespace",
+    "UnknownMessage",
+}
+MAP_HUGETLB = 0x40000
 
 
 def test_every_error_shows_a_public_class():
@@ -96,3 +106,18 @@ def test_an_address_that_was_removed_is_named(rdma_link):
         run(["ip", "-4", "address", "flush", "dev", rdma_link.a.interface], check=True)
         with pytest.raises(rdmapy.Disconnected, match="is no longer an address of this host"):
             client.send(b"lost", timeout=60)
+
+
+@pytest.mark.lab_only
+def test_a_huge_page_that_fork_safety_keeps_from_being_registered_is_explained():
+    program = f"""import mmap, rdmapy
+pages = mmap.mmap(-1, 2 << 20, flags=mmap.MAP_PRIVATE | {MAP_HUGETLB})
+rdmapy.open_device().create_pd().register(memoryview(pages)[8192:65536])"""
+    reserve = Path("/proc/sys/vm/nr_hugepages")
+    reserve.write_text("1")
+    try:
+        done = run(["env", "RDMAV_FORK_SAFE=1", sys.executable, "-c", program])
+    finally:
+        reserve.write_text("0")
+    # Later releases of libibverbs ignore the variable.
+    assert done.returncode == 0 or "set RDMAV_HUGEPAGES_SAFE=1" in done.stderr

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import rdmapy
-from tests.support.connections import WAIT, in_thread, unused_port
+from tests.support.connections import WAIT, connected, in_thread, unused_port
 from tests.support.resources import no_leaks
 
 pytestmark = pytest.mark.device
@@ -48,6 +48,19 @@ def cycle(address, count):
                 with pytest.raises(rdmapy.ConnectionRejected):
                     rdmapy.connect(address, port, recv_depth=1)
         serving.result()
+
+
+def test_closed_connections_keep_no_more_locked_than_the_shared_cache_may(rdma_address):
+    def pinned():
+        return int(footprint()[0]["pinned"].split()[0]) << 10
+
+    with connected(rdma_address) as (kept, _):
+        before = pinned()
+        for mebibytes in (4, 6, 8, 12):
+            options = {"pd": kept.pd, "recv_size": mebibytes << 16}
+            with connected(rdma_address, client=options):
+                assert pinned() - before >= mebibytes << 20
+        assert pinned() - before <= 16 << 20
 
 
 @pytest.mark.timeout(400)

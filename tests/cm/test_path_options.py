@@ -6,6 +6,7 @@ import pytest
 import rdmapy
 from rdmapy import gsi, mad, nvme
 from tests.support.connections import WAIT, connected, in_thread
+from tests.support.hosts import in_child
 from tests.support.processes import run, wait_until
 
 pytestmark = [pytest.mark.device, pytest.mark.needs("datagrams")]
@@ -97,26 +98,30 @@ def test_values_beyond_their_fields_are_refused(rdma_address, option):
 
 
 @pytest.mark.lab_only
-def test_a_listener_outlives_the_failover_of_a_bond():
-    script = """modprobe bonding max_bonds=0; ip link add bond9 type bond mode active-backup
-        for n in 1 2; do ip link add leg$n type dummy; ip link set leg$n master bond9; done
-        ip address add 203.0.113.9/24 dev bond9; ip link set bond9 up
-        rdma link add rxe_bond type rxe netdev bond9"""
-    try:
-        run(["sh", "-ec", script], check=True)
-        wait_until(lambda: "203.0.113.9" in rdmapy.local_addresses())
-        with rdmapy.listen("203.0.113.9", 0) as listener:
+def test_a_bond_s_failover_spares_a_listener_and_is_named_for_a_connection():
+    def check():
+        wait_until(lambda: address in rdmapy.local_addresses())
+        with rdmapy.listen(address, 0) as listener, connected(address) as (old, _):
             first = listener._core._id
             run(["ip", "link", "set", "bond9", "type", "bond", "active_slave", "leg2"], check=True)
             wait_until(lambda: listener._core._id is not first and listener._core._id.address)
             with in_thread(listener.accept, timeout=WAIT) as accepting:
                 rdmapy.connect(*listener.address, wait_for_listener=True).close()
                 accepting.result().close()
+            wait_until(lambda: old._session.mailbox.address_moved)
+            with pytest.raises(rdmapy.Disconnected, match="failover of a bond"):
+                old.send(b"lost", timeout=60)
+
+    # The kernel reports a failover only if the MAC address changes.
+    address = "203.0.113.9"
+    script = f"""modprobe bonding max_bonds=0
+        ip link add bond9 type bond mode active-backup fail_over_mac active
+        for n in 1 2; do ip link add leg$n type dummy; ip link set leg$n master bond9; done
+        ip address add {address}/24 dev bond9; ip link set bond9 up
+        rdma link add rxe_bond type rxe netdev bond9"""
+    undoing = "rdma link delete rxe_bond; for n in bond9 leg1 leg2; do ip link del $n; done"
+    try:
+        run(["sh", "-ec", script], check=True)
+        in_child(check)  # librdmacm never closes the device, and deleting it waits for that
     finally:
-        run(
-            [
-                "sh",
-                "-c",
-                "rdma link delete rxe_bond; for n in bond9 leg1 leg2; do ip link del $n; done",
-            ]
-        )
+        run(["sh", "-c", undoing])
