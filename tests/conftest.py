@@ -19,7 +19,7 @@ PART = os.environ.get("RDMAPY_TEST_PART")
 FOLDER = Path(os.environ.get("RDMAPY_TEST_FOLDER", ""))
 
 DEVICE_FIXTURES = {"rdma_device", "rdma_address", "rdma_pair"}
-LAB_FIXTURES = {"rdma_link", "kernel_target"}
+LAB_FIXTURES = {"rdma_link", "kernel_target", "kernel_host"}
 INTERRUPTS = Path(__file__).with_name("interrupts")
 SECONDS_FOR_A_TEST_THAT_BOOTS = 300
 LEFT_TO_THE_LAB = pytest.StashKey[list[str]]()

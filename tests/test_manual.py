@@ -51,7 +51,7 @@ def runs():
 
 @pytest.fixture
 def the_lab():
-    return {"lab": lab}
+    return {"lab": lab, "nvme": nvme}
 
 
 @pytest.fixture

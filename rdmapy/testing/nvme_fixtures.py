@@ -15,7 +15,7 @@ from rdmapy.testing.plugin import require_lab
 
 if TYPE_CHECKING:
     from rdmapy import nvme
-    from rdmapy.lab import KernelTarget
+    from rdmapy.lab import KernelHost, KernelTarget
     from rdmapy.testing.nvme_target import TargetUnderTest
 
 pytest_plugins = ["rdmapy.testing.scripted_fixture"]
@@ -23,12 +23,28 @@ pytest_plugins = ["rdmapy.testing.scripted_fixture"]
 
 @pytest.fixture
 def kernel_target(rdma_address: str) -> Iterator[KernelTarget]:
-    """An open `rdmapy.lab.KernelTarget` with one namespace of 64 MiB. Only in the lab."""
+    """An open `rdmapy.lab.KernelTarget` with one namespace of 64 MiB. Only in the lab.
+
+    Under pytest-xdist, each worker's has an address and an NQN of its own.
+    """
     require_lab("The kernel target")
     from rdmapy.lab import KernelTarget
+    from rdmapy.testing.workers import own_endpoint, own_nqn
 
-    with KernelTarget(rdma_address) as target:
+    subsystem = own_nqn("nqn.2026-12.test:open")
+    with KernelTarget(*own_endpoint(rdma_address), subsystem=subsystem) as target:
         yield target
+
+
+@pytest.fixture
+def kernel_host(request: pytest.FixtureRequest) -> Iterator[KernelHost]:
+    """An open `rdmapy.lab.KernelHost`. Only in the lab. A failure's report shows its log."""
+    require_lab("The kernel host")
+    from rdmapy.lab import KernelHost
+
+    with KernelHost() as host:
+        yield host
+        request.node.add_report_section("teardown", "kernel log", host.log)
 
 
 @pytest.fixture

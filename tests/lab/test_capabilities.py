@@ -1,15 +1,26 @@
+import os
+import re
+
 import pytest
 
 from rdmapy.lab import guest
-from tests.support.capabilities import CAPABILITIES, lacking
+from tests.support.capabilities import CAPABILITIES, KERNEL_CAPABILITIES, lacking
 from tests.support.processes import PYTHON, ROOT, run
 
 
 @pytest.mark.lab_only
 def test_each_provider_has_what_it_is_known_to_have():
     """A query that went wrong would deselect tests, and nothing would fail."""
-    known = {"rxe": CAPABILITIES.keys() - {"iwarp"}, "siw": {"iwarp", "shared_receives"}}
-    assert CAPABILITIES.keys() - lacking(CAPABILITIES) == known[guest.provider()]
+    names = CAPABILITIES.keys() - KERNEL_CAPABILITIES.keys()
+    known = {"rxe": names - {"iwarp"}, "siw": {"iwarp", "shared_receives"}}
+    assert names - lacking(names) == known[guest.provider()]
+
+
+@pytest.mark.lab_only
+def test_each_kernel_has_what_it_is_known_to_have():
+    series = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    since = {"nvme_authentication": (6, 12), "nvme_reservations": (6, 13)}
+    assert lacking(KERNEL_CAPABILITIES) == {name for name in since if series < since[name]}
 
 
 @pytest.mark.needs("iwarp")

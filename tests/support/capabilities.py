@@ -1,9 +1,9 @@
-"""What a test can ask of the device with `@pytest.mark.needs(...)`, and how each is found out."""
+"""What a test can ask of the device or kernel with `@pytest.mark.needs(...)`, and how to tell."""
 
 from pathlib import Path
 
 import rdmapy
-from rdmapy.lab import guest
+from rdmapy.lab import features, guest
 
 _IWARP_NODE = 4  # an RNIC, in the kernel's words
 
@@ -30,6 +30,16 @@ def _makes_queue_pairs(device, kind):
     return True
 
 
+def _in_the_lab(found):
+    return lambda device: guest.inside() and found()
+
+
+KERNEL_CAPABILITIES = {
+    "nvme_authentication": lambda: (
+        features.target_authenticates() and features.host_authenticates()
+    ),
+    "nvme_reservations": features.target_has_reservations,  # in the kernel's target
+}
 CAPABILITIES = {
     "datagrams": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UD),
     "unreliable_connections": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UC),
@@ -45,6 +55,7 @@ CAPABILITIES = {
     "gsi": _has_infiniband_transport,
     "roce": _is_roce,
     "iwarp": _is_iwarp,
+    **{name: _in_the_lab(found) for name, found in KERNEL_CAPABILITIES.items()},
 }
 
 

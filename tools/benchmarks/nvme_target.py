@@ -13,8 +13,7 @@ import json
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from _support import print_table
@@ -26,27 +25,6 @@ ADDRESS = "192.0.2.1"
 RULED = "nqn.2026-12.test:ruled"
 SIZE = 16 << 20
 CASES = [("randread", 1), ("randread", 32), ("randwrite", 1), ("randwrite", 32)]
-
-
-def disks() -> set[Path]:
-    return set(Path("/dev").glob("nvme*n*[0-9]"))
-
-
-@contextlib.contextmanager
-def attached(target: Target | lab.KernelTarget) -> Iterator[Path]:
-    before = disks()
-    where = ["-t", "rdma", "-a", target.address, "-s", str(target.port)]
-    host = ["-q", "nqn.2026-12.test:benchmark"]
-    subprocess.run(["nvme", "connect", *where, *host, "-n", target.subsystem], check=True)
-    deadline = time.monotonic() + 30
-    try:
-        while not (new := disks() - before):
-            if time.monotonic() > deadline:
-                raise SystemExit(f"no disk appeared for {target.subsystem}")
-            time.sleep(0.05)
-        yield new.pop()
-    finally:
-        subprocess.run(["nvme", "disconnect", "-n", target.subsystem], capture_output=True)
 
 
 def measure(targets: dict[str, Path], seconds: float, rounds: int) -> dict[str, list[float]]:
@@ -78,9 +56,13 @@ def main(arguments: Sequence[str] = ()) -> None:
         kernel.namespaces[0].path.write_bytes(b"\xa5" * SIZE)
         for target in (ours, ruled):
             target.namespaces[0].write(0, b"\xa5" * SIZE)
-        subprocess.run(["modprobe", "nvme-rdma"], check=True)
+        targets: dict[str, Target | lab.KernelTarget]
         targets = {"kernel": kernel, "rdmapy": ours, "rule": ruled}
-        paths = {name: stack.enter_context(attached(target)) for name, target in targets.items()}
+        paths = {}
+        for name, target in targets.items():
+            host = stack.enter_context(lab.KernelHost())
+            host.connect(target)
+            paths[name] = host.device()
         results = measure(paths, options.seconds, options.rounds)
     rows = []
     for pattern, depth in CASES:

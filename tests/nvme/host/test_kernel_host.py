@@ -4,39 +4,25 @@ import contextlib
 import mmap
 import os
 import random
-from pathlib import Path
 
 import pytest
 
 from rdmapy import lab, nvme
-from tests.support.processes import run, wait_until
 
 pytestmark = pytest.mark.lab_only
 
 
-def disks_in(folder):
-    return [path for path in Path(folder).glob("nvme*n[0-9]") if "c" not in path.name]
-
-
 @contextlib.contextmanager
-def kernel_host(target):
-    """The block devices of the target's namespaces, by block size."""
-    run(["modprobe", "nvme_rdma"])
-    options = f"transport=rdma,traddr={target.address},trsvcid={target.port},nqn={target.subsystem}"
-    with open("/dev/nvme-fabrics", "r+b", buffering=0) as fabrics:
-        fabrics.write(f"{options},nr_io_queues=1,queue_size=16".encode())
-        instance = fabrics.read(4096).decode().partition(",")[0].removeprefix("instance=")
-    try:
-        with contextlib.ExitStack() as stack:
-            wait_until(lambda: len(disks_in("/dev")) == len(disks_in("/sys/block")) == 2)
-            disks = {}
-            for path in disks_in("/dev"):
-                size = Path("/sys/block", path.name, "queue/logical_block_size").read_text()
-                disks[int(size)] = fd = os.open(path, os.O_RDWR | os.O_DIRECT)
-                stack.callback(os.close, fd)
-            yield disks
-    finally:
-        Path(f"/sys/class/nvme/nvme{instance}/delete_controller").write_text("1")
+def disks_of(host, target):
+    """The open block devices of the target's namespaces, by block size."""
+    host.connect(target, io_queues=1, queue_depth=16)
+    with contextlib.ExitStack() as stack:
+        disks = {}
+        for namespace in target.namespaces:
+            disk = os.open(host.device(namespace.nsid), os.O_RDWR | os.O_DIRECT)
+            stack.callback(os.close, disk)
+            disks[namespace.block_size] = disk
+        yield disks
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +45,11 @@ def stamped(noise, size, number):
 
 
 @pytest.mark.parametrize("inline", [0, 4096, 8192])
-def test_each_host_reads_what_the_other_wrote(target, noise, inline):
+def test_each_host_reads_what_the_other_wrote(target, kernel_host, noise, inline):
     target.stop()
     target.start(inline_size=inline)
     with (
-        kernel_host(target) as disks,
+        disks_of(kernel_host, target) as disks,
         nvme.connect(target.address, subsystem=target.subsystem, keep_alive=None) as ctrl,
     ):
         for ns in map(ctrl.namespace, (1, 2)):

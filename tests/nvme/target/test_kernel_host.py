@@ -1,87 +1,25 @@
 """The target against the Linux kernel's host, which this project did not write."""
 
-import contextlib
 import errno
 import json
-import mmap
 import os
-from pathlib import Path
 
 import pytest
 
+from rdmapy import lab
 from rdmapy.nvme import AdminOpcode, CMStatus, IOOpcode, Status, Target
+from tests.support.kernel_host import discovered, read_directly
 from tests.support.processes import run, wait_until
 
 pytestmark = pytest.mark.lab_only
 
-HOST = "nqn.2014-08.org.nvmexpress:uuid:5ca1ab1e-0000-4000-8000-000000000001"
-HOST_ID = HOST.rpartition(":")[2]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _kernel_host():
-    run(["modprobe", "nvme-rdma"], check=True)
-
-
-@pytest.fixture
-def kernel_log():
-    """A function that gives what the kernel has logged since the last call."""
-    descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-    os.lseek(descriptor, 0, os.SEEK_END)
-
-    def news():
-        lines = []
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                lines.append(os.read(descriptor, 8192).decode())
-        return "".join(lines)
-
-    yield news
-    os.close(descriptor)
-
-
-def nvme(verb, target, *options):
-    where = ["-t", "rdma", "-a", target.address, "-s", str(target.port), "-q", HOST, "-I", HOST_ID]
-    return run(["nvme", verb, *where, *options], check=True).stdout
-
-
-def create_controller(target):
-    options = (
-        f"transport=rdma,traddr={target.address},trsvcid={target.port},nqn={target.subsystem},"
-        f"hostnqn={HOST},hostid={HOST_ID},reconnect_delay=1"
-    )
-    with open("/dev/nvme-fabrics", "r+b", buffering=0) as fabrics:
-        fabrics.write(options.encode())
-
-
-def disks():
-    return sorted(Path("/dev").glob("nvme*n*[0-9]"))
-
-
-@contextlib.contextmanager
-def attached(target, connect=create_controller):
-    connect(target)
-    try:
-        yield wait_until(disks)[0]
-    finally:
-        for controller in Path("/sys/class/nvme").iterdir():
-            (controller / "delete_controller").write_text("1")
-        wait_until(lambda: not disks())
-
-
-def read_directly(disk, offset, length=4096):
-    with open(os.open(disk, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as device:
-        pages = mmap.mmap(-1, length)
-        os.preadv(device.fileno(), [pages], offset)
-    return pages[:]
-
-
-def test_discovery_lists_what_this_host_may_use():
+def test_discovery_lists_what_this_host_may_use(kernel_host):
     with Target("2001:db8::1", 0) as target:
-        target.add_subsystem("nqn.2026-12.test:ours", allowed_hosts=[HOST])
+        target.add_subsystem("nqn.2026-12.test:ours", allowed_hosts=[kernel_host.host_nqn])
         target.add_subsystem("nqn.2026-12.test:theirs", allowed_hosts=["nqn.2026-12.test:other"])
         target.add_referral("192.0.2.9", 4421)
-        records = json.loads(nvme("discover", target, "-o", "json"))["records"]
+        records = discovered(kernel_host, target)
     here = ("ipv6", target.address, str(target.port))
     assert [(r["subnqn"], r["adrfam"], r["traddr"], r["trsvcid"]) for r in records] == [
         ("nqn.2014-08.org.nvmexpress.discovery", *here),
@@ -95,11 +33,10 @@ def test_a_file_system_made_through_the_target_is_whole_in_its_file(rdma_address
     image, folder, data = tmp_path / "image", tmp_path / "mounted", os.urandom(3 << 20)
     folder.mkdir()
 
-    def connect(target):
-        nvme("connect", target, "-n", target.subsystem)
-
     with Target(rdma_address, 0, file=image, size=16 << 20) as target:
-        with attached(target, connect) as disk:
+        with lab.KernelHost() as host:
+            host.connect(target)
+            disk = host.device()
             run(["mkfs.ext4", "-q", disk], check=True)
             run(["mount", "-t", "ext4", disk, folder], check=True)
             try:
@@ -116,9 +53,11 @@ def test_a_file_system_made_through_the_target_is_whole_in_its_file(rdma_address
     assert (tmp_path / "copy").read_bytes() == data
 
 
-def test_fio_verifies_data_of_every_size_and_way_of_transfer(rdma_address, kernel_log):
+def test_fio_verifies_data_of_every_size_and_way_of_transfer(rdma_address):
     with Target(rdma_address, 0, size=8 << 20) as target:
-        with attached(target) as disk:
+        with lab.KernelHost() as host:
+            host.connect(target)
+            disk = host.device()
             job = f"--filename={disk} --direct=1 --ioengine=libaio --iodepth=32 --rw=randwrite"
             sizes = "--bssplit=512/25:4k/40:12k/20:128k/10:1m/5"
             verify = "--verify=crc32c --verify_fatal=1 --verify_state_save=0"
@@ -128,42 +67,44 @@ def test_fio_verifies_data_of_every_size_and_way_of_transfer(rdma_address, kerne
     writes = [command for command in commands if command.opcode == IOOpcode.WRITE]
     assert {command.sgl.type for command in writes} >= {0x01, 0x4F}
     assert int(health["host_write_commands"]) == len(writes)
-    assert "error" not in kernel_log().lower()
+    assert "error" not in host.log.lower()
 
 
-def test_the_kernel_meets_each_fault_and_recovers(scripted_target, kernel_log):
+def test_the_kernel_meets_each_fault_and_recovers(scripted_target):
     target, data, lba = scripted_target, os.urandom(4096), 5000
     target.namespaces[0].write(lba, data)
-    with attached(target) as disk:
+    with lab.KernelHost() as host:
+        host.connect(target)
+        disk = host.device()
         cut = target.on(IOOpcode.READ, lba=lba, times=1).disconnect()
         assert read_directly(disk, lba * 512) == data
         assert cut.hits == 1
-        wait_until(lambda: "Successfully reconnected" in kernel_log())
+        wait_until(lambda: "Successfully reconnected" in host.log)
 
         with target.on(IOOpcode.READ, lba=lba).fail(Status.UNRECOVERED_READ_ERROR):
             with pytest.raises(OSError, match=os.strerror(errno.ENODATA) + "|Input/output"):
                 read_directly(disk, lba * 512)
-            assert "sct 0x2 / sc 0x81" in kernel_log()
+            assert "sct 0x2 / sc 0x81" in host.log
 
         target.on(IOOpcode.READ, lba=lba + 1, times=1).corrupt(3)
         damaged = read_directly(disk, lba * 512)
         assert [at for at in range(4096) if damaged[at] != data[at]] == [515]
 
         added = target.add_namespace(size=1 << 20, block_size=4096)
-        wait_until(lambda: len(disks()) == 2)
+        wait_until(lambda: len(host.devices) == 2)
         target.remove_namespace(added)
-        wait_until(lambda: len(disks()) == 1)
+        wait_until(lambda: len(host.devices) == 1)
 
         target.on(AdminOpcode.KEEP_ALIVE).call(lambda seen: None).wait(timeout=20)
     assert {seen.controller_id for seen in target.commands} == {1, 2}
 
 
-def test_the_kernel_logs_each_reject_status(scripted_target, kernel_log):
+def test_the_kernel_logs_each_reject_status(scripted_target, kernel_host):
     for status in CMStatus:
-        with scripted_target.reject(status), pytest.raises(ConnectionResetError):
-            create_controller(scripted_target)
+        with scripted_target.reject(status), pytest.raises(lab.LabError, match="reset") as no:
+            kernel_host.connect(scripted_target)
         # Linux 6.1 has no name for the last one.
         name = "" if status == CMStatus.INVALID_CONTROLLER_ID else f"{status.text})"
         line = f"Connect rejected: status 28 (consumer defined) nvme status {int(status)} ({name}"
-        assert line.lower() in kernel_log().lower()
+        assert line.lower() in str(no.value).lower()
     assert len(scripted_target.requests) == 9
