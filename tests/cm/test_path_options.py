@@ -73,8 +73,9 @@ def test_each_side_has_its_ack_timeout(rdma_address):
         accepting.result() as server,
     ):
         assert (client.qp.query().ack_timeout, server.qp.query().ack_timeout) == (15, 17)
-    with connected(rdma_address, client={"ack_timeout": 15}) as (_, server):
-        assert server.qp.query().ack_timeout == 15
+    # The kernel adds the adapter's own delay, which shows only in short timeouts.
+    with connected(rdma_address, client={"ack_timeout": 20}) as (_, server):
+        assert server.qp.query().ack_timeout == 20
 
 
 def test_an_id_and_a_plain_queue_pair_take_a_class(rdma_device, rdma_address):
