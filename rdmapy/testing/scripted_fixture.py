@@ -18,10 +18,14 @@ _targets: dict[pytest.Item, Target] = {}
 
 @pytest.fixture
 def scripted_target(request: pytest.FixtureRequest, rdma_address: str) -> Iterator[Target]:
-    """A running `rdmapy.nvme.Target` on a free port, with one namespace of 64 MiB in memory."""
-    from rdmapy.nvme.target.target import Target
+    """A running `rdmapy.nvme.Target` on a free port, with one namespace of 64 MiB in memory.
 
-    with Target(rdma_address, 0) as target:
+    Under pytest-xdist, each worker's has an NQN of its own.
+    """
+    from rdmapy.nvme.target.target import DEFAULT_SUBSYSTEM, Target
+    from rdmapy.testing.workers import own_nqn
+
+    with Target(rdma_address, 0, subsystem=own_nqn(DEFAULT_SUBSYSTEM)) as target:
         _targets[request.node] = target
         try:
             yield target

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rdmapy.nvme.target import pages
+from rdmapy.nvme.target import blocks, identity, management, pages, reservations
 from rdmapy.nvme.target.controller import (
     EVENT_REQUESTS,
     UNDER_TEMPERATURE,
@@ -14,12 +14,13 @@ from rdmapy.nvme.target.controller import (
 from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.identify import IDENTIFY_SIZE
+from rdmapy.nvme.wire.logs import CommandEffects, EffectsLog
 from rdmapy.nvme.wire.opcodes import AdminOpcode, Feature, LogPage
 from rdmapy.nvme.wire.status import Status
 
 _NOT_ABORTED = 1
 _CURRENT, _CAPABILITIES = 0, 3
-_CHANGEABLE = 1 << 2
+_OF_A_NAMESPACE, _CHANGEABLE = 1 << 1, 1 << 2
 _COMPOSITE_SENSOR, _ALL_SENSORS = 0, 0xF
 
 
@@ -29,32 +30,50 @@ def execute(task: Task) -> None:
     if not controller.status.ready:
         raise Refusal(Status.COMMAND_SEQUENCE_ERROR)
     handler = _HANDLERS.get(task.opcode)
-    if handler is None:
+    if handler is None or (controller.is_discovery and task.opcode in _MANAGEMENT):
         raise Refusal(Status.INVALID_OPCODE)
     handler(task, controller)
 
 
 def _identify(task: Task, controller: Controller) -> None:
-    data = pages.identify_data(controller, admin.parse_identify(task.command))
+    data = identity.identify_data(controller, admin.parse_identify(task.command))
     task.give_bytes(data, IDENTIFY_SIZE)
 
 
 def _get_log_page(task: Task, controller: Controller) -> None:
     request = admin.parse_log_page(task.command)
-    log = pages.log_data(controller, request)
+    wants_effects = request.page == LogPage.COMMAND_EFFECTS and not controller.is_discovery
+    log = _effects().pack() if wants_effects else pages.log_data(controller, request)
     if request.offset % 4 or request.offset > len(log):
         raise Refusal(Status.INVALID_FIELD)
     task.give_bytes(log[request.offset :], request.length)
+    if request.page == LogPage.RESERVATION_NOTIFICATION:
+        controller.notifications.drop_oldest()
     if not request.retain_event:
         controller.clear_event(request.page)
         if request.page == LogPage.CHANGED_NAMESPACES:
             controller.changed_namespaces.clear()
 
 
+def _effects() -> EffectsLog:
+    plain = CommandEffects()
+    return EffectsLog(
+        admin={opcode: _MANAGEMENT.get(opcode, plain) for opcode in _HANDLERS},
+        io={
+            opcode: CommandEffects(changes_blocks=opcode in blocks.WRITES)
+            for opcode in blocks.OPCODES
+        },
+    )
+
+
 def _get_features(task: Task, controller: Controller) -> None:
     request = admin.parse_features(task.command)
     if request.feature == Feature.HOST_IDENTIFIER and request.value & 1:
         task.give_bytes(controller.host.host_id.bytes, 16)
+    elif _of_reservations(controller, request.feature) and request.select <= _CAPABILITIES:
+        value = reservations.get_feature(controller, request)
+        answers = {_CURRENT: value, _CAPABILITIES: _OF_A_NAMESPACE | _CHANGEABLE}
+        task.complete(0, answers.get(request.select, 0))
     elif request.feature not in controller.features or request.select > _CAPABILITIES:
         raise Refusal(Status.INVALID_FIELD)
     elif request.select == _CAPABILITIES:
@@ -67,8 +86,18 @@ def _get_features(task: Task, controller: Controller) -> None:
         task.complete(0, values[key])
 
 
+def _of_reservations(controller: Controller, feature: int) -> bool:
+    return feature in reservations.FEATURES and not controller.is_discovery
+
+
 def _set_features(task: Task, controller: Controller) -> None:
-    feature, value, _, _, save = admin.parse_features(task.command)
+    feature, value, _, _, save = request = admin.parse_features(task.command)
+    if _of_reservations(controller, feature):
+        if save:
+            raise Refusal(Status.FEATURE_NOT_SAVEABLE)
+        reservations.set_feature(controller, request)
+        task.complete()
+        return
     if feature == Feature.HOST_IDENTIFIER:
         raise Refusal(Status.COMMAND_SEQUENCE_ERROR)  # the Connect has set it
     if feature not in controller.features or (feature == Feature.POWER_MANAGEMENT and value & 0x1F):
@@ -133,15 +162,15 @@ def _abort(task: Task, controller: Controller) -> None:
     queue_id, command_id = admin.parse_abort(task.command)
     queue = controller.io_queues.get(queue_id) if queue_id else controller.admin_queue
     victim = None if queue is None else queue.active.get(command_id)
-    if victim in controller.event_requests:
+    if victim is not None and victim in controller.event_requests:
         controller.event_requests.remove(victim)
-    elif victim is None or victim.plan not in victim.queue.parked:
+        victim.queue.take_back(victim)
+        victim.complete(Status.ABORT_REQUESTED)
+    elif victim is not None and victim.plan in victim.queue.parked:
+        victim.queue.abort(victim, Status.ABORT_REQUESTED)
+    else:
         task.complete(0, _NOT_ABORTED)
         return
-    assert victim is not None
-    victim.queue.take_back(victim)
-    victim.complete(Status.ABORT_REQUESTED)
-    victim.queue.link.wake()
     task.complete()
 
 
@@ -153,4 +182,14 @@ _HANDLERS: dict[int, Callable[[Task, Controller], None]] = {
     AdminOpcode.GET_FEATURES: _get_features,
     AdminOpcode.ASYNC_EVENT_REQUEST: _request_event,
     AdminOpcode.KEEP_ALIVE: _keep_alive,
+    AdminOpcode.FORMAT_NVM: management.format_nvm,
+    AdminOpcode.NAMESPACE_MANAGEMENT: management.manage,
+    AdminOpcode.NAMESPACE_ATTACHMENT: management.attach,
+}
+_MANAGEMENT: dict[int, CommandEffects] = {
+    AdminOpcode.FORMAT_NVM: CommandEffects(
+        changes_blocks=True, changes_namespace=True, exclusion=1
+    ),
+    AdminOpcode.NAMESPACE_MANAGEMENT: CommandEffects(changes_blocks=True, changes_inventory=True),
+    AdminOpcode.NAMESPACE_ATTACHMENT: CommandEffects(changes_inventory=True),
 }

@@ -11,20 +11,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rdmapy._base.checks import integer
-from rdmapy._base.core import core_of
 from rdmapy.errors import ClosedError
 from rdmapy.nvme.target.controller_ids import ControllerIds, shared_ids
-from rdmapy.nvme.target.namespace import Namespace, TargetNamespace
+from rdmapy.nvme.target.namespace import COMMON_FORMATS, Namespace, TargetNamespace
 from rdmapy.nvme.target.ports import Port
 from rdmapy.nvme.target.runner import Runner
-from rdmapy.nvme.target.storage import Storage
+from rdmapy.nvme.target.storage import MemoryStorage, Storage
 from rdmapy.nvme.transport import PathOptions, insist
 from rdmapy.nvme.wire.connect import MAX_CONTROLLER_ID
 from rdmapy.nvme.wire.discovery import DiscoveryEntry
+from rdmapy.nvme.wire.identify import LBAFormat
 from rdmapy.nvme.wire.nqn import DISCOVERY_NQN, check_nqn
 from rdmapy.nvme.wire.opcodes import LogPage
 
 if TYPE_CHECKING:
+    from rdmapy.nvme.target.authentication import Credentials
     from rdmapy.nvme.target.controller import Controller
 
 MAX_NAMESPACES = 1024
@@ -58,6 +59,7 @@ class Usage:
     """Of a subsystem, for its SMART log."""
 
     errors: int = 0
+    power_cuts: int = 0
     reads: int = 0
     writes: int = 0
     bytes_read: int = 0
@@ -92,15 +94,35 @@ class Subsystem:
         return nsid if nsid <= MAX_NAMESPACES else None
 
     def new_namespace(
-        self, nsid: int, storage: Storage, block_size: int, ana_group: int, path: Path | None
+        self,
+        nsid: int,
+        medium: Storage,
+        form: LBAFormat,
+        protection: int,
+        ana_group: int,
+        path: Path | None,
     ) -> Namespace:
+        block_size = 1 << form.lbads
         # The same after a restart, or Linux would not take the namespace back. Another for other
         # contents, or Linux would keep its cache.
         place = str(path.resolve()) if path else ""
         identity = self.nqn, nsid, self.uses_of_nsid[nsid], block_size, place
-        name = uuid.uuid5(uuid.NAMESPACE_URL, ascii(identity))
-        blocks = storage.size // block_size
-        return Namespace(nsid, storage, blocks, block_size, name, self.usage, ana_group)
+        # A file stays a plain image.
+        others = (each for each in COMMON_FORMATS if each != form and not (path and each.ms))
+        return Namespace(
+            nsid=nsid,
+            medium=medium,
+            storage=medium,
+            blocks=medium.size // (block_size + form.ms),
+            block_size=block_size,
+            metadata=form.ms,
+            protection=protection,
+            formats=(form, *others),
+            uuid=uuid.uuid5(uuid.NAMESPACE_URL, ascii(identity)),
+            usage=self.usage,
+            ana_group=ana_group,
+            guarded=bool(form.ms),
+        )
 
     def flush(self) -> None:
         for namespace in list(self.namespaces.values()):
@@ -116,6 +138,8 @@ class Catalog:
         self.referrals: list[DiscoveryEntry] = []
         self.generation = 0  # of the discovery log
         self.ports: list[Port] = []
+        self.credentials: dict[str, Credentials] = {}  # by host NQN
+        self.write_cache: int | None = None
         self.runner = Runner()
         self.closed = False
         self._guards_all = False
@@ -130,15 +154,33 @@ class Catalog:
     def guard_namespaces(self) -> None:
         """Those of today and those to come."""
         self._guards_all = True
+        for namespace in self.namespaces():
+            namespace.guarded = True
+
+    def namespaces(self) -> list[Namespace]:
+        subsystems = list(self.subsystems.values())
+        return [each for parent in subsystems for each in list(parent.namespaces.values())]
+
+    def set_write_cache(self, size: int) -> None:
+        self.write_cache = size
+        for namespace in self.namespaces():
+            namespace.set_cache(size)
+
+    def lose_power(self) -> int:
+        """Returns the number of blocks that have lost a write."""
+        namespaces = self.namespaces()
         for subsystem in list(self.subsystems.values()):
-            for namespace in list(subsystem.namespaces.values()):
-                namespace.guarded = True
+            subsystem.usage.power_cuts += 1
+        for namespace in namespaces:
+            namespace.reservations.lose_power()
+        return sum(cache.lose() for each in namespaces if (cache := each.cache) is not None)
 
     def add_namespace(
         self, subsystem: Subsystem, core: Namespace, path: Path | None
     ) -> TargetNamespace:
         namespace, nsid = TargetNamespace(self, subsystem, core, path), core.nsid
         uses = subsystem.uses_of_nsid[nsid] + 1
+        core.set_cache(self.write_cache)
 
         def add() -> None:
             subsystem.uses_of_nsid[nsid] = uses
@@ -146,27 +188,43 @@ class Catalog:
                 core.guarded = True
             subsystem.namespaces[nsid], subsystem.public[nsid] = core, namespace
             subsystem.group_changes[core.ana_group] += 1
-            self.announce_namespace(subsystem, nsid)
+            if core.attached:
+                self.announce_namespace(subsystem, nsid)
 
         insist(add)
         return namespace
 
-    def remove_namespace(self, subsystem: Subsystem, namespace: TargetNamespace) -> None:
+    def remove_namespace(self, subsystem: Subsystem, namespace: Namespace) -> None:
         def remove() -> None:
             # A write may be under way, so its storage closes when the last user drops it.
             subsystem.namespaces.pop(namespace.nsid, None)
             subsystem.public.pop(namespace.nsid, None)
-            subsystem.group_changes[core_of(namespace).ana_group] += 1
+            subsystem.group_changes[namespace.ana_group] += 1
             self.announce_namespace(subsystem, namespace.nsid)
 
         insist(remove)
 
+    def resize_namespace(self, subsystem: Subsystem, namespace: Namespace, blocks: int) -> None:
+        old_end, end = namespace.blocks * namespace.stride, blocks * namespace.stride
+        namespace.medium.extend(end)
+
+        def resize() -> None:
+            namespace.blocks = blocks
+            if end < old_end and isinstance(namespace.medium, MemoryStorage):
+                namespace.medium.zero(end, old_end - end)
+                if (cache := namespace.cache) is not None:
+                    cache.forget(end, old_end - end)
+            self.announce_namespace(subsystem, namespace.nsid)
+
+        if end != old_end:
+            insist(resize)
+
     def announce(self, page: LogPage, concerns: Callable[[Controller], object]) -> None:
         """Tell the controllers that it `concerns` that this log has changed."""
-        self._tell_controllers(lambda each: each.announce(page) if concerns(each) else None)
+        self.tell_controllers(lambda each: each.announce(page) if concerns(each) else None)
 
     def announce_namespace(self, subsystem: Subsystem, nsid: int) -> None:
-        self._tell_controllers(
+        self.tell_controllers(
             lambda each: each.announce_namespace(nsid) if each.subsystem is subsystem else None
         )
 
@@ -174,5 +232,5 @@ class Catalog:
         self.generation += 1
         self.announce(LogPage.DISCOVERY, lambda each: each.is_discovery)
 
-    def _tell_controllers(self, visit: Callable[[Controller], object]) -> None:
+    def tell_controllers(self, visit: Callable[[Controller], object]) -> None:
         self.runner.tell(lambda server: [visit(each) for each in list(server.controllers.values())])

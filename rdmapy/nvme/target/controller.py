@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import collections
+import functools
 import time
 from typing import TYPE_CHECKING
 
 from rdmapy._base.event_loop import Timer
 from rdmapy.nvme.target.catalog import Subsystem
 from rdmapy.nvme.target.namespace import Namespace
+from rdmapy.nvme.target.notifications import Notifications
 from rdmapy.nvme.target.plan import DO_NOT_RETRY
+from rdmapy.nvme.target.reservation_state import HostId
+from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire import admin
 from rdmapy.nvme.wire.ana import ANAState
 from rdmapy.nvme.wire.connect import ConnectData
 from rdmapy.nvme.wire.identify import keep_alive_in_force
 from rdmapy.nvme.wire.logs import ErrorLogEntry
-from rdmapy.nvme.wire.opcodes import Feature, LogPage
+from rdmapy.nvme.wire.opcodes import ALL_NAMESPACES, Feature, LogPage
 from rdmapy.nvme.wire.properties import SHUTDOWN_COMPLETE, Configuration, ControllerStatus
 from rdmapy.nvme.wire.status import Status
 
 if TYPE_CHECKING:
     from rdmapy.nvme.target.queue import Queue
-    from rdmapy.nvme.target.task import Task
 
 ERROR_LOG_ENTRIES = 64
 EVENT_REQUESTS = 4
@@ -31,7 +34,10 @@ TEMPERATURE, WARNING_TEMPERATURE, CRITICAL_TEMPERATURE = 293, 343, 358  # in kel
 UNDER_TEMPERATURE = 0x100 | Feature.TEMPERATURE_THRESHOLD
 
 _DISCOVERY_KEEP_ALIVE_MS = 120_000
+_MOST_REQUESTED_EVENTS = 256
+# The bit that turns each on, if it has one.
 _EVENTS = {
+    LogPage.RESERVATION_NOTIFICATION: (None, admin.RESERVATION_NOTIFIED),
     LogPage.SMART: (admin.TEMPERATURE_WARNING, admin.TEMPERATURE_CROSSED),
     LogPage.CHANGED_NAMESPACES: (admin.NAMESPACE_CHANGE_NOTICES, admin.NAMESPACES_CHANGED),
     LogPage.ANA: (admin.ANA_CHANGE_NOTICES, admin.ANA_CHANGED),
@@ -57,6 +63,7 @@ class Controller:
         self.server, self.subsystem, self.id, self.host = queue.server, subsystem, number, host
         self.admin_queue, self.port = queue, queue.port
         self.namespaces = subsystem.namespaces
+        self.host_id: HostId = host.host_id if host.host_id.int else number
         self.io_queues: dict[int, Queue] = {}
         catalog = self.server.catalog
         self.is_discovery = subsystem is catalog.discovery
@@ -84,6 +91,8 @@ class Controller:
         self.event_requests: list[Task] = []
         self._unreported: dict[LogPage, None] = {}
         self._unread: set[LogPage] = set()
+        self._requested: collections.deque[int] = collections.deque(maxlen=_MOST_REQUESTED_EVENTS)
+        self.notifications = self._new_notifications()
         self._ana_changes_before = self._all_ana_changes()
         self._timer: Timer | None = None
         self.watch_keep_alive()
@@ -100,13 +109,35 @@ class Controller:
     def has_queue(self, queue_id: int) -> bool:
         return queue_id in self.io_queues and self.io_queues[queue_id].link.ended is None
 
+    def peers(self) -> list[Controller]:
+        """All that its subsystem has now, itself included."""
+        controllers = self.server.controllers.values()
+        return [each for each in controllers if each.subsystem is self.subsystem and each.alive]
+
+    def has(self, namespace: Namespace) -> bool:
+        return namespace.attached and self.id not in namespace.hidden_from
+
+    def attached(self) -> dict[int, Namespace]:
+        """Its active namespaces, by rising id."""
+        found = sorted(self.namespaces.copy().items())
+        return {nsid: namespace for nsid, namespace in found if self.has(namespace)}
+
+    def named_by(self, nsid: int) -> list[Namespace]:
+        """One active namespace, or all of them."""
+        attached = self.attached()
+        if nsid == ALL_NAMESPACES:
+            return list(attached.values())
+        if nsid not in attached:
+            raise Refusal(Status.INVALID_NAMESPACE)
+        return [attached[nsid]]
+
     def ana_state(self, namespace: Namespace) -> ANAState:
         return self.port.groups[namespace.ana_group].state
 
     def ana_groups(self) -> dict[int, list[int]]:
         """The ids of its namespaces, by group. Both rise."""
         groups: dict[int, list[int]] = {}
-        for nsid, namespace in sorted(self.namespaces.copy().items()):
+        for nsid, namespace in self.attached().items():
             groups.setdefault(namespace.ana_group, []).append(nsid)
         return dict(sorted(groups.items()))
 
@@ -144,6 +175,8 @@ class Controller:
         self.event_requests.clear()
         self._unreported.clear()
         self._unread.clear()
+        self._requested.clear()
+        self.notifications = self._new_notifications()
         self.features, self.caches_writes = dict(self.defaults), True
         self._ana_changes_before = self._all_ana_changes()
         self.status = ControllerStatus()
@@ -159,6 +192,8 @@ class Controller:
                 self._timer.cancel()
             self.event_requests.clear()
             self._end_io_queues("its admin queue has gone")
+            for namespace in list(self.namespaces.values()):
+                namespace.hidden_from.discard(self.id)
             del self.server.controllers[self.subsystem.nqn, self.id]
         elif self.io_queues.get(queue.id) is queue:
             del self.io_queues[queue.id]
@@ -170,7 +205,7 @@ class Controller:
         milliseconds = self.features[Feature.KEEP_ALIVE_TIMER]
         if not milliseconds and self.is_discovery:
             milliseconds = _DISCOVERY_KEEP_ALIVE_MS
-        if not milliseconds:
+        if not milliseconds or self.admin_queue.locked:  # its login has a timer of its own
             return
         heard = max(queue.heard for queue in (self.admin_queue, *self.io_queues.values()))
         left = heard + milliseconds / 1000 - time.monotonic()
@@ -197,7 +232,8 @@ class Controller:
 
     def announce(self, page: LogPage) -> None:
         """Tell the host, if it wants to know, that this log has changed."""
-        wanted = self.features[Feature.ASYNC_EVENT_CONFIGURATION] & _EVENTS[page][0]
+        bit = _EVENTS[page][0]
+        wanted = bit is None or self.features[Feature.ASYNC_EVENT_CONFIGURATION] & bit
         if wanted and page not in self._unread:
             self._unread.add(page)
             self._unreported[page] = None
@@ -207,10 +243,21 @@ class Controller:
         self.changed_namespaces.add(nsid)
         self.announce(LogPage.CHANGED_NAMESPACES)
 
+    def _new_notifications(self) -> Notifications:
+        return Notifications(functools.partial(self.announce, LogPage.RESERVATION_NOTIFICATION))
+
+    def send_event(self, event: int) -> None:
+        """Whether or not the host has asked for its kind."""
+        self._requested.append(event)
+        self.report_events()
+
     def report_events(self) -> None:
-        while self._unreported and self.event_requests:
-            page, _ = self._unreported.popitem()
-            self.event_requests.pop(0).complete(0, int(_EVENTS[page][1]))
+        while (self._unreported or self._requested) and self.event_requests and self.alive:
+            if self._requested:
+                event = self._requested.popleft()
+            else:
+                event = int(_EVENTS[self._unreported.popitem()[0]][1])
+            self.event_requests.pop(0).complete(0, event)
             self.admin_queue.link.wake()
 
     def clear_event(self, page: LogPage) -> None:

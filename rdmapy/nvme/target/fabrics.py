@@ -1,18 +1,19 @@
-"""Connect, Property Get and Property Set."""
+"""The Fabrics commands."""
 
 from __future__ import annotations
 
 from typing import NoReturn
 
-from rdmapy.nvme.target import admin, blocks
+from rdmapy.nvme.target import authentication
 from rdmapy.nvme.target.catalog import Subsystem
 from rdmapy.nvme.target.controller import Controller
-from rdmapy.nvme.target.pages import VERSION
+from rdmapy.nvme.target.identity import VERSION
 from rdmapy.nvme.target.records import ORIGIN
 from rdmapy.nvme.target.task import Refusal, Task
 from rdmapy.nvme.wire.admin import unpack_queue_count
 from rdmapy.nvme.wire.connect import (
     ANY_CONTROLLER,
+    AUTHENTICATE,
     DISABLE_SQ_FLOW_CONTROL,
     ConnectCommand,
     ConnectData,
@@ -36,6 +37,10 @@ def execute(task: Task) -> None:
         _begin_connect(task)
     elif controller is None:
         refuse_before_connect(task)
+    elif kind in (FabricsType.AUTHENTICATION_SEND, FabricsType.AUTHENTICATION_RECEIVE):
+        authentication.execute(task)
+    elif task.queue.locked:
+        authentication.refuse(task)
     elif task.queue.id or kind not in (FabricsType.PROPERTY_GET, FabricsType.PROPERTY_SET):
         raise Refusal(Status.INVALID_OPCODE)
     else:
@@ -91,14 +96,18 @@ def _connect(task: Task, view: memoryview) -> None:
         raise _invalid("subsystem_nqn")
     if queue.id:
         controller = _join_controller(task, data)
-        queue.execute = blocks.execute
     else:
         controller = _make_controller(task, subsystem, data, command.keep_alive_ms)
-        queue.execute = admin.execute
     queue.controller, queue.size = controller, command.sq_size + 1
     queue.flow_control = not command.attributes & DISABLE_SQ_FLOW_CONTROL
     task.entry[ORIGIN] = queue.origin = origin._replace(controller_id=controller.id)
-    task.complete(0, controller.id)
+    if authentication.credentials_for(queue) is None:
+        queue.set_locked(False)
+        task.complete(0, controller.id)
+    else:
+        queue.login = authentication.Login(queue)
+        queue.login.require()
+        task.complete(0, controller.id | AUTHENTICATE)
 
 
 def _make_controller(
@@ -130,7 +139,7 @@ def _join_controller(task: Task, data: ConnectData) -> Controller:
     for field in ("host_nqn", "host_id"):
         if getattr(data, field) != getattr(controller.host, field):
             raise _invalid(field)
-    if controller.is_discovery or not controller.status.ready:
+    if controller.is_discovery or not controller.status.ready or controller.admin_queue.locked:
         raise _invalid("queue_id")
     if queue.id > unpack_queue_count(controller.features[Feature.NUMBER_OF_QUEUES]):
         raise _invalid("queue_id")

@@ -14,14 +14,16 @@ from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import ORIGIN, Entry, SeenCommand, decode
 from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
 from rdmapy.nvme.transport.link import SHORT_SIZE
-from rdmapy.nvme.wire.command import Command
+from rdmapy.nvme.wire.command import Command, returns_data, sends_data
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.describe import BLOCK_OPCODES
 from rdmapy.nvme.wire.nvm import BlockFields
 from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType
+from rdmapy.nvme.wire.status import Status
 
 if TYPE_CHECKING:
     from rdmapy.nvme.target.rules import Action
+    from rdmapy.nvme.target.task import Task
 
 _FABRICS = int(AdminOpcode.FABRICS)
 _unpack_head = struct_of(Command, "opcode", "nsid").unpack
@@ -108,7 +110,41 @@ class CommandMatch:
         def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
             plan.failure = failure
 
-        return self._add(f"fail with status {int(status):#05x}", act, "failure")
+        return self._add(f"fail with status {int(status):#05x}", act, "decision")
+
+    def respond(
+        self, data: BytesLike | Callable[[SeenCommand, bytes], BytesLike] = b"", *, result: int = 0
+    ) -> Rule:
+        """Answer with success, `result` and `data`, and do nothing else: for any command at all.
+
+        The data is cut or padded with zeros to what the command has room for. A function gets the
+        command and the data that it sent, if any, and returns the data.
+        """
+        fixed = b"" if callable(data) else bytes(byte_view("data", data))
+        result = unsigned("result", result, 64)
+
+        def act(rule: RuleCore, entry: Entry, plan: Plan) -> None:
+            def answer(task: Task, sent: memoryview) -> None:
+                reply = None
+                with rule.guard():
+                    made = data(decode(entry), bytes(sent)) if callable(data) else fixed
+                    reply = bytes(byte_view("the data from a rule", b"" if made is None else made))
+                if reply is None:
+                    task.complete(Status.INTERNAL_ERROR)
+                elif task.offered and returns_data(task.command):
+                    task.give_bytes(reply, task.offered)
+                else:
+                    task.complete()
+
+            def response(task: Task) -> None:
+                if task.offered and sends_data(task.command):
+                    task.fetch(task.offered, answer)
+                else:
+                    task.take(answer, memoryview(b""))
+
+            plan.response, plan.result = response, result
+
+        return self._add("respond", act, "decision")
 
     def delay(self, seconds: float) -> Rule:
         """Carry the command out, and answer that much later. Other commands go on meanwhile."""

@@ -9,7 +9,9 @@ from rdmapy.nvme.transport.link import Data
 from rdmapy.nvme.wire.completion import Completion
 
 if TYPE_CHECKING:
+    from rdmapy.nvme.target.fused import Pair
     from rdmapy.nvme.target.rules import RuleCore
+    from rdmapy.nvme.target.task import Task
 
 DO_NOT_RETRY = 0x4000  # as a bit of a status
 
@@ -19,6 +21,8 @@ class Plan:
 
     Attributes:
         failure: the status and result to answer with, instead of carrying the command out.
+        response: is called instead of carrying the command out, and answers it with `result`.
+        pair: the two fused commands that it is one of.
         data_edits: each changes the data in place.
         completion_edit: turns the completion into the bytes to send instead.
         outcome: the status and result, once the command's work is done.
@@ -30,6 +34,9 @@ class Plan:
     def __init__(self, release: Callable[[Plan], None]) -> None:
         self.disconnect = self.drop = self.twice = False
         self.failure: tuple[int, int] | None = None
+        self.response: Callable[[Task], None] | None = None
+        self.result = 0
+        self.pair: Pair | None = None
         self.data_edits: list[Callable[[memoryview], None]] = []
         self.completion_edit: Callable[[Completion], bytes] | None = None
         self.outcome: tuple[int, int] | None = None
@@ -39,6 +46,11 @@ class Plan:
         self.work: Callable[[], object] | None = None
         self.watchers: list[RuleCore] = []  # those that count it only once it has arrived whole
         self.release = release
+
+    @property
+    def decision(self) -> object:
+        """What takes the place of carrying the command out, if anything does."""
+        return self.failure or self.response
 
     def edited(self, data: Data) -> memoryview:
         view = memoryview(bytearray(data) if self.data_edits else data)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from rdmapy._base.event_loop import EventLoop
 from rdmapy._base.waiting import Signal
 from rdmapy.errors import RdmaError
+from rdmapy.nvme.target.background import Background
 from rdmapy.nvme.target.catalog import Catalog
 from rdmapy.nvme.target.controller import Controller
 from rdmapy.nvme.target.ports import Port
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rdmapy.nvme.target")
 
 _NO_RESOURCES = CMReject(status=CMStatus.NO_RESOURCES).pack()
-# How long a queue with no controller keeps its place when another asks for that.
+# How long a queue that has not logged in keeps its place when another asks for that.
 _CONNECT_SECONDS = 5
 _MOST_LATE_WRITES = 256
 
@@ -71,6 +72,7 @@ class Server:
         self.loop = EventLoop(
             "rdmapy-nvme-target", functools.partial(_report, rules, weakref.ref(self))
         )
+        self.background = Background(self.loop)
         # A host may have its answer before that is recorded, so readers wait for this.
         self.answering = threading.RLock()
         self._requests = requests
@@ -117,6 +119,17 @@ class Server:
             self.disconnect("its port was stopped", port)
         self.catalog.announce_discovery()
 
+    def cut_power(self) -> None:
+        self.disconnect("its power was cut")
+        for queue in self._links.values():
+            for task in list(queue.parked.values()):
+                queue.take_back(task)
+        self._drop_late_writes()
+
+    def _drop_late_writes(self) -> None:
+        for task in list(self.late_writes):
+            task.queue.take_back(task)
+
     def keep_late_write(self, task: Task) -> None:
         self.late_writes[task] = None
         if len(self.late_writes) > _MOST_LATE_WRITES:
@@ -160,8 +173,7 @@ class Server:
                 self.listeners.popitem()[1].close()
             for link in list(self._links):
                 link.close()
-            for task in list(self.late_writes):
-                task.queue.take_back(task)
+            self._drop_late_writes()
         finally:
             self._finished = True
             self.progress.notify()
@@ -225,8 +237,11 @@ class Server:
             return True
         overdue = time.monotonic() - _CONNECT_SECONDS
         for link, queue in self._links.items():
-            if queue.controller is None and queue.last_connect <= overdue and link.ended is None:
-                link.end(f"it sent no Connect for {_CONNECT_SECONDS} s, and its place was needed")
+            idle = queue.controller is None or queue.locked
+            if idle and queue.last_connect <= overdue and link.ended is None:
+                link.end(
+                    f"it had not logged in after {_CONNECT_SECONDS} s, and its place was needed"
+                )
                 link.close()  # now, since its memory may be needed too
                 return True
         return False

@@ -81,6 +81,9 @@ class Storage:
     def flush(self) -> None:
         os.fdatasync(self._file.fileno())
 
+    def flush_range(self, offset: int, length: int) -> None:
+        self.flush()
+
     def close(self) -> None:
         self._file.close()
 

@@ -3,36 +3,55 @@
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from rdmapy._base.checks import BytesLike, instance, integer, unsigned
 from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy.errors import RdmaError
+from rdmapy.nvme.target.authentication import Credentials
 from rdmapy.nvme.target.catalog import MAX_NAMESPACES, Catalog, Limits, Subsystem, check_hosts
+from rdmapy.nvme.target.controller import Controller
 from rdmapy.nvme.target.controller_ids import ControllerIds
 from rdmapy.nvme.target.discovery import discovery_entry
 from rdmapy.nvme.target.match import CommandMatch
-from rdmapy.nvme.target.namespace import TargetNamespace, check_size
+from rdmapy.nvme.target.namespace import TargetNamespace, check_size, lba_format
 from rdmapy.nvme.target.ports import MAX_PORTS, TargetPort, check_group
+from rdmapy.nvme.target.protection import METADATA_SIZE
 from rdmapy.nvme.target.records import Entry, SeenCommand, SeenRequest, decode
 from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
 from rdmapy.nvme.target.server import Server
 from rdmapy.nvme.target.storage import FileStorage, MemoryStorage
 from rdmapy.nvme.transport import Handle, PathOptions, Resource, insist
 from rdmapy.nvme.transport.port import check_rejection
+from rdmapy.nvme.wire.admin import AsyncEvent
 from rdmapy.nvme.wire.cm import DEFAULT_PORT, CMReject, CMStatus
+from rdmapy.nvme.wire.dhchap import HashFunction, Secret, checked_secret
 from rdmapy.nvme.wire.discovery import SubsystemType
-from rdmapy.nvme.wire.nqn import DISCOVERY_NQN
+from rdmapy.nvme.wire.ffdhe import DHGroup
+from rdmapy.nvme.wire.hiding import hiding_secrets
+from rdmapy.nvme.wire.nqn import DISCOVERY_NQN, check_nqn
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_E = TypeVar("_E", bound=enum.IntEnum)
+
+DEFAULT_SUBSYSTEM = "nqn.2026-12.test:scripted"
+
 _DEFAULT_SIZE = 64 << 20
+_LARGEST_CACHE = 1 << 30
+
+
+def _choices(name: str, kind: type[_E], chosen: _E | None) -> tuple[_E, ...]:
+    if chosen is not None and chosen not in list(kind):
+        raise ValueError(f"{name} must be a {kind.__name__} or None, not {chosen!r}")
+    return tuple(kind) if chosen is None else (kind(chosen),)
 
 
 class Target(Resource):
@@ -69,7 +88,7 @@ class Target(Resource):
         address: str,
         port: int = DEFAULT_PORT,
         *,
-        subsystem: str = "nqn.2026-12.test:scripted",
+        subsystem: str = DEFAULT_SUBSYSTEM,
         size: int | None = None,
         block_size: int = 512,
         file: str | os.PathLike[str] | None = None,
@@ -174,7 +193,7 @@ class Target(Resource):
             return
         self.stop()
         for namespace in self.namespaces:
-            core_of(namespace).storage.close()
+            core_of(namespace).medium.close()
         self._rules.raise_failure()
 
     # What it serves
@@ -200,6 +219,44 @@ class Target(Resource):
         parent, allowed = self._subsystem(subsystem), check_hosts(hosts)
         self._change_discovery(lambda: setattr(parent, "hosts", allowed))
 
+    @hiding_secrets
+    def set_secrets(
+        self,
+        host_nqn: str,
+        *,
+        dhchap_secret: str | Secret | None,
+        dhchap_controller_secret: str | Secret | None = None,
+        hash: HashFunction | None = None,
+        dh_group: DHGroup | None = None,
+        discovery: bool = True,
+    ) -> None:
+        """Make this host authenticate on each queue that it connects from now on.
+
+        Those that are connected stay, and meet the new secrets if they authenticate again.
+
+        Args:
+            dhchap_secret: the host's secret. None lets it in without one again.
+            dhchap_controller_secret: the target's, for a host that challenges it in turn.
+            hash: the only one to accept. By default, the shortest that the host offers.
+            dh_group: likewise; the smallest is the null group.
+            discovery: whether the discovery service demands it too.
+        """
+        secret, own = checked_secret(dhchap_secret), checked_secret(dhchap_controller_secret)
+        self._handle.check_open()
+        host_nqn = check_nqn(host_nqn, what="the host NQN")
+        if secret is None:
+            if own is not None:
+                raise ValueError("dhchap_controller_secret needs a dhchap_secret for the host")
+            self._catalog.credentials.pop(host_nqn, None)
+            return
+        self._catalog.credentials[host_nqn] = Credentials(
+            host_secret=secret,
+            controller_secret=own,
+            hashes=_choices("hash", HashFunction, hash),
+            groups=_choices("dh_group", DHGroup, dh_group),
+            for_discovery=discovery,
+        )
+
     def add_referral(self, address: str, port: int = DEFAULT_PORT) -> None:
         """List another discovery service in the discovery log."""
         self._handle.check_open()
@@ -215,6 +272,7 @@ class Target(Resource):
         file: str | os.PathLike[str] | None = None,
         subsystem: str | None = None,
         ana_group: int = 1,
+        protection: int = 0,
     ) -> TargetNamespace:
         """Add a namespace with the lowest free id. Connected hosts are told.
 
@@ -224,6 +282,8 @@ class Target(Resource):
             file: where its blocks are, instead of in memory. The file is created if it is missing
                 and extended if it is shorter than `size`, but never truncated.
             ana_group: its ANA group, from 1 to 32.
+            protection: the type, from 1 to 3, of protection information in 8 more bytes at the
+                end of each block. Only a namespace in memory can have that.
         """
         parent = self._subsystem(subsystem)
         largest = min(65536, self._catalog.limits.max_transfer)
@@ -231,23 +291,39 @@ class Target(Resource):
             raise ValueError(f"block_size must be a power of two, but is {block_size}")
         size = None if size is None else check_size(size, block_size)
         ana_group = check_group(ana_group, "ana_group")
+        metadata = METADATA_SIZE if integer("protection", protection, 0, 3) else 0
+        if metadata and file is not None:
+            raise ValueError("a namespace in a file cannot have protection information")
         if (nsid := parent.free_nsid()) is None:
             raise ValueError(f"{parent.nqn} has {MAX_NAMESPACES} namespaces, which is the limit")
         path = None if file is None else Path(file)
         storage = (
-            MemoryStorage(size or _DEFAULT_SIZE)
+            MemoryStorage((size or _DEFAULT_SIZE) // block_size * (block_size + metadata))
             if path is None
             else FileStorage(str(path), size, block_size, _DEFAULT_SIZE)
         )
-        core = parent.new_namespace(nsid, storage, block_size, ana_group, path)
+        form = lba_format(block_size, metadata)
+        core = parent.new_namespace(nsid, storage, form, protection, ana_group, path)
         return self._catalog.add_namespace(parent, core, path)
 
     def remove_namespace(self, namespace: TargetNamespace) -> None:
         """Stop serving a namespace. Connected hosts are told. Its file stays."""
+        self._catalog.remove_namespace(self._parent_of(namespace), core_of(namespace))
+
+    def resize_namespace(self, namespace: TargetNamespace, size: int) -> None:
+        """Serve `size` bytes of it from now on. Connected hosts are told.
+
+        Memory beyond the new end is lost. A file is extended if need be, but never truncated.
+        """
+        parent = self._parent_of(namespace)
+        blocks = check_size(size, namespace.block_size) // namespace.block_size
+        self._catalog.resize_namespace(parent, core_of(namespace), blocks)
+
+    def _parent_of(self, namespace: TargetNamespace) -> Subsystem:
         self._handle.check_open()
         if namespace not in self.namespaces:
             raise ValueError(f"this target has no such namespace: {namespace!r}")
-        self._catalog.remove_namespace(self._subsystem(namespace.subsystem), namespace)
+        return self._subsystem(namespace.subsystem)
 
     def _subsystem(self, nqn: str | None) -> Subsystem:
         self._handle.check_open()
@@ -317,6 +393,60 @@ class Target(Resource):
         if port is not None and instance("port", port, TargetPort) not in self._ports:
             raise ValueError(f"this target has no such port: {port!r}")
         return None if port is None else port.id
+
+    # Events and power
+
+    def send_event(
+        self,
+        event: AsyncEvent | int,
+        *,
+        subsystem: str | None = None,
+        port: TargetPort | None = None,
+    ) -> None:
+        """Report any event to a subsystem's controllers, whether or not their hosts asked for it.
+
+        Args:
+            event: an `AsyncEvent`, or any 32 bits. It waits for a host's next request for one.
+            subsystem: may be `DISCOVERY_NQN` too.
+            port: only to the controllers there.
+        """
+        catalog, port_id = self._catalog, self._port_id(port)
+        catalog.check_open()
+        parent = catalog.discovery if subsystem == DISCOVERY_NQN else self._subsystem(subsystem)
+        value = int(event) if isinstance(event, AsyncEvent) else unsigned("event", event, 32)
+
+        def send(controller: Controller) -> None:
+            if controller.subsystem is parent and port_id in (None, controller.port.id):
+                controller.send_event(value)
+
+        catalog.tell_controllers(send)
+
+    def set_write_cache(self, size: int) -> None:
+        """From now on, the last `size` bytes written to each namespace are volatile until flushed.
+
+        That is what `cut_power` loses. `size` is at most 1 GiB, and costs as much memory once used.
+        """
+        self._handle.check_open()
+        insist(self._catalog.set_write_cache, integer("size", size, 0, _LARGEST_CACHE))
+
+    def cut_power(self) -> int:
+        """Drop every connection, and lose the write cache and reservations that do not persist.
+
+        The power is back at once. Returns the number of blocks that have lost a write.
+
+        Raises:
+            ValueError: `set_write_cache` was never called, so no write could have been lost.
+        """
+        self._handle.check_open()
+        catalog, lost = self._catalog, []
+        if catalog.write_cache is None:
+            raise ValueError("call set_write_cache before the writes; a size of 0 loses none")
+
+        def cut(server: Server) -> None:
+            server.cut_power()
+            lost.append(catalog.lose_power())
+
+        return lost[0] if catalog.runner.ask(cut) else catalog.lose_power()
 
     # Rules
 

@@ -77,6 +77,12 @@ class Task:
     def command(self) -> Command:
         return Command.unpack(self.capsule)
 
+    def attempt(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.fail(error)
+
     def fail(self, error: Exception) -> None:
         """Answer for a handler that has raised `error`. One that has no status is raised again."""
         if isinstance(error, Refusal):
@@ -85,7 +91,7 @@ class Task:
             raise error
         elif error.errno in (errno.ENOSPC, errno.EDQUOT):  # from a namespace's file, as below
             self.complete(Status.CAPACITY_EXCEEDED | DO_NOT_RETRY)
-        elif self.opcode in (IOOpcode.READ, IOOpcode.COMPARE):
+        elif self.opcode in (IOOpcode.READ, IOOpcode.COMPARE, IOOpcode.VERIFY):
             self.complete(Status.UNRECOVERED_READ_ERROR | DO_NOT_RETRY)
         else:
             self.complete(Status.WRITE_FAULT | DO_NOT_RETRY)
@@ -105,6 +111,13 @@ class Task:
     def give_bytes(self, data: bytes, length: int) -> None:
         """`give` the start of `data`, padded with zeros."""
         self.give(lambda *_: data[:length].ljust(length, b"\0"), 0, length)
+
+    @property
+    def offered(self) -> int:
+        """The bytes that its descriptor names."""
+        if self.sgl[3] == IN_CAPSULE:
+            return int(_unpack_in_capsule(self.capsule, _SGL_OFFSET)[1])
+        return int.from_bytes(self.sgl[1], "little")
 
     def fetch(self, length: int, take: Take) -> None:
         """Get `length` bytes from the host, and hand them to `take`, which completes."""
@@ -131,7 +144,9 @@ class Task:
         plan = self.plan
         if plan is None:
             take(self, data)
-        elif plan.blockers:
+        elif plan.failure is not None:
+            self.complete(*plan.failure)
+        elif plan.blockers or plan.pair:
             kept = memoryview(bytes(plan.edited(data)))
             self.queue.postpone(self, plan, partial(take, self, kept))
         else:
@@ -177,7 +192,7 @@ class Task:
         """The command's work is done. Answer it: under a plan, when the queue calls this again."""
         queue, plan = self.queue, self.plan
         if plan is not None and plan.outcome is None:
-            plan.outcome = status, result
+            plan.outcome = status, result if status else result or plan.result
             queue.park(self, plan)
             return
         head = queue.consumed % queue.size if queue.flow_control else 0xFFFF

@@ -162,7 +162,7 @@ def test_bad_io_commands(target, controller):
     cases = {
         "opcode": (but(read, opcode=0x7E), {}, Status.INVALID_OPCODE),
         "property": (Command(opcode=0x7F, nsid=4, cdw11=0x1C), {}, Status.INVALID_OPCODE),
-        "fused": (but(read, flags=0x41), block, field),
+        "fused both ways": (but(read, flags=0x43), block, field),
         "namespace": (but(read, nsid=2), block, Status.INVALID_NAMESPACE),
         "all namespaces": (but(read, nsid=0xFFFFFFFF), block, Status.INVALID_NAMESPACE),
         "flush of all": (Command(opcode=0, nsid=0xFFFFFFFF), {}, Status.SUCCESS),

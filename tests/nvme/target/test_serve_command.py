@@ -10,6 +10,7 @@ from tests.support.processes import RDMAPY, background, invoke_cli
 from tests.support.resources import wait_for_listener
 
 NQN = "nqn.2026-12.test:served"
+HOST = "nqn.2026-12.test:host"
 
 
 def test_it_serves_a_file_whole_until_it_is_told_to_stop(rdma_address, tmp_path):
@@ -28,6 +29,35 @@ def test_it_serves_a_file_whole_until_it_is_told_to_stop(rdma_address, tmp_path)
             assert server.communicate(timeout=20) == ("", "")
     assert server.returncode == 0
     assert image.read_bytes() == b"a" * 512 + b"b" * 512 + b"tail"
+
+
+def test_it_demands_the_secrets_in_its_files(rdma_address, tmp_path):
+    key, own = nvme.Secret.generate(), nvme.Secret.generate()
+    (tmp_path / "key").write_text(f"\ufeff{key.reveal()}\r\n\r\n")
+    (tmp_path / "own").write_text(own.reveal())
+    options = [
+        *(
+            "-a",
+            rdma_address,
+            "-s",
+            "0",
+            "-n",
+            NQN,
+            "--allow-host",
+            HOST,
+            "--dhchap-hash",
+            "sha384",
+        ),
+        *("--dhchap-secret-file", tmp_path / "key", "--dhchap-ctrl-secret-file", tmp_path / "own"),
+    ]
+    with background([*RDMAPY, "nvme", "serve", *options]) as server:
+        port = int(server.stdout.readline().split(":")[-2])
+        names = {"port": port, "subsystem": NQN, "host_nqn": HOST, "queue_depth": 2}
+        with pytest.raises(nvme.AuthenticationError):
+            nvme.connect(rdma_address, **names, dhchap_secret=own)
+        secrets = {"dhchap_secret": key, "dhchap_controller_secret": own}
+        with nvme.connect(rdma_address, **names, **secrets) as controller:
+            assert controller.namespace(1).read(0) == bytes(512)
 
 
 def test_it_rejects_with_the_status_given_until_ctrl_c(rdma_address):
@@ -68,6 +98,8 @@ def test_it_rejects_with_the_status_given_until_ctrl_c(rdma_address):
         (["--block-size", "520"], "power of two"),
         (["-n", nvme.DISCOVERY_NQN], "already"),
         (["--first-controller-id", "0"], "first_controller_id must be from 1"),
+        (["--dhchap-secret", "DHHC-1:00:" + "A" * 42 + "CtVQoZ:"], "--allow-host"),
+        (["--dhchap-dhgroup", "null"], "need --dhchap-secret"),
         (["-a", ""], "address is empty"),
     ],
 )

@@ -57,7 +57,7 @@ def test_a_file_is_created_or_extended_but_never_truncated(make, tmp_path):
 def test_zeroing_reaches_exactly_its_blocks(make, tmp_path, in_file, lba, blocks):
     [namespace] = make(size=256 * 512, file=tmp_path / "image" if in_file else None).namespaces
     namespace.write(0, b"x" * namespace.size)
-    namespace._core.storage.zero(lba * 512, blocks * 512)
+    namespace._core.medium.zero(lba * 512, blocks * 512)
     expected = (b"x" * lba * 512 + bytes(blocks * 512)).ljust(namespace.size, b"x")
     assert namespace.read(0, blocks=256) == expected
 

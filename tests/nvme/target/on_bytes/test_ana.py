@@ -103,7 +103,7 @@ def test_impossible_states_groups_and_ports_are_refused(target):
             (lambda: target.add_namespace(ana_group=0), "ana_group"),
             (lambda: target.add_port(port=1 << 16), "port"),
             (lambda: target.on(port=stranger.ports[0]), "no such port"),
-            (lambda: target.namespaces[0].resize(1000), "multiple of 512"),
+            (lambda: target.resize_namespace(target.namespaces[0], 1000), "multiple of 512"),
         ]:
             with pytest.raises(ValueError, match=complaint):
                 call()
@@ -116,7 +116,7 @@ def test_a_resize_is_announced_and_keeps_the_identity(target, host, tmp_path, in
     identity = host.identify(3, nsid=2)
     for blocks in (4, 4096):
         host.event(), host.log(LogPage.CHANGED_NAMESPACES)
-        namespace.resize(blocks * 512)
+        target.resize_namespace(namespace, blocks * 512)
         assert host.event().kind == EventKind.NAMESPACES_CHANGED
         assert unpack_changed_namespaces(host.log(LogPage.CHANGED_NAMESPACES)) == [2]
         assert host.namespace_info(2).nsze == namespace.blocks == blocks
