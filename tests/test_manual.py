@@ -17,7 +17,12 @@ from tests.support.processes import ROOT
 from tests.support.verbs import SOON, Rig, Task
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-GIVEN = {"buffers.md": "queue_pair_and_peer", "lab.md": "the_lab", "nvme.md": "namespace"}
+GIVEN = {
+    "multipath.md": "two_ports",
+    "buffers.md": "queue_pair_and_peer",
+    "lab.md": "the_lab",
+    "nvme.md": "namespace",
+}
 PRINTED = {
     "README.md": "hello over RDMA\n",
     "nvme-target.md": "queue 1: Read (namespace 1, LBA 96, 8 blocks): unrecovered read error\n",
@@ -58,6 +63,12 @@ def the_lab():
 def namespace(kernel_target):
     with nvme.connect(kernel_target.address, subsystem=kernel_target.subsystem) as ctrl:
         yield {"nvme": nvme, "ns": ctrl.namespace(1)}
+
+
+@pytest.fixture
+def two_ports(kernel_target):
+    kernel_target.add_port(port=4421)
+    return {"nvme": nvme}
 
 
 @pytest.fixture

@@ -119,6 +119,11 @@ def deadline_after(timeout: float | None) -> float:
     raise ValueError(f"timeout {rule}, but is {timeout!r}")
 
 
+def seconds_until(deadline: float) -> float | None:
+    """The `timeout` that ends at `deadline`."""
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 0)
+
+
 def until(ready: Callable[[], object], signal: Signal, deadline: float) -> Exchange[bool]:
     """Wait until `ready()` is true. Returns False if the deadline comes first."""
     while not ready():

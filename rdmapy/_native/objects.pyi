@@ -365,6 +365,7 @@ class Load:
     planned: int
     in_flight: int
     stopped: bool
+    slots: tuple[Sent[Any], ...]  # the latest command of each
     failure: Sent[Any] | None
     last_answer: int
     latencies: dict[int, int]

@@ -22,15 +22,24 @@ from rdmapy.aio.face import (
 )
 from rdmapy.nvme.host import controller, discovery, namespace, queue, request, reservations
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
+from rdmapy.nvme.multipath import multipath
+from rdmapy.nvme.multipath.namespace import MultipathNamespace as _Namespace
+from rdmapy.nvme.multipath.path import ControllerPath as _Path
+from rdmapy.nvme.multipath.request import MultipathRequest as _Request
 from rdmapy.nvme.wire.hiding import hiding_secrets
 
 __all__ = [
     "Controller",
+    "ControllerPath",
+    "Multipath",
+    "MultipathNamespace",
+    "MultipathRequest",
     "Namespace",
     "Queue",
     "Request",
     "Reservations",
     "connect",
+    "connect_paths",
     "discover",
     "open_queue",
 ]
@@ -184,6 +193,119 @@ class Controller(ClosableFace[controller.Controller]):
         await self.aclose()
 
 
+class MultipathRequest(Face[_Request]):
+    """`rdmapy.nvme.MultipathRequest` with `await`."""
+
+    command = shared(_Request.command)
+    queue_id = shared(_Request.queue_id)
+    done = shared(_Request.done)
+    completion = shared(_Request.completion)
+    status = shared(_Request.status)
+    result = shared(_Request.result)
+    data = shared(_Request.data)
+
+    async def wait(
+        self, *, check: bool = True, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> MultipathRequest:
+        """Wait for the final answer. If this is cancelled, it may be called again."""
+        await drive(exchange_of(_Request.wait)(self._core, check=check, timeout=timeout))
+        return self
+
+
+class ControllerPath(Face[_Path]):
+    """`rdmapy.nvme.ControllerPath`, whose controller has `await`."""
+
+    host = shared(_Path.host)
+    port = shared(_Path.port)
+    connected = shared(_Path.connected)
+    ana_state = called(_Path.ana_state)
+
+    @property
+    def controller(self) -> Controller | None:
+        """Its working controller, for admin commands, or None. Each reconnect brings another."""
+        controller = self._core.controller
+        return Controller(controller) if controller else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ControllerPath) and core_of(other) is self._core
+
+    def __hash__(self) -> int:
+        return hash(self._core)
+
+
+class MultipathNamespace(Face[_Namespace]):
+    """`rdmapy.nvme.MultipathNamespace` with `await`."""
+
+    nsid = shared(_Namespace.nsid)
+    block_size = shared(_Namespace.block_size)
+    blocks = shared(_Namespace.blocks)
+    info = shared(_Namespace.info)
+
+    @property
+    def path(self) -> ControllerPath | None:
+        """The path that I/O takes now, or None if none is usable."""
+        path = self._core.path
+        return ControllerPath(path) if path else None
+
+    @property
+    def reservations(self) -> Reservations:
+        """The calls that register this host, and reserve the namespace."""
+        return Reservations(self._core.reservations)
+
+    descriptors = awaited(_Namespace.descriptors)
+    read = awaited(_Namespace.read)
+    read_into = awaited(_Namespace.read_into)
+    write = awaited(_Namespace.write)
+    compare = awaited(_Namespace.compare)
+    flush = awaited(_Namespace.flush)
+    write_zeroes = awaited(_Namespace.write_zeroes)
+    compare_and_write = awaited(_Namespace.compare_and_write)
+    verify_blocks = awaited(_Namespace.verify_blocks)
+    copy = awaited(_Namespace.copy)
+    deallocate = awaited(_Namespace.deallocate)
+    run_load = awaited(_Namespace.run_load)
+    verify = awaited(_Namespace.verify)
+    submit_read = called_as(MultipathRequest, _Namespace.submit_read)
+    submit_read_into = called_as(MultipathRequest, _Namespace.submit_read_into)
+    submit_write = called_as(MultipathRequest, _Namespace.submit_write)
+
+
+class Multipath(ClosableFace[multipath.Multipath]):
+    """`rdmapy.nvme.Multipath` with `await`. `async with` ends in `aclose`."""
+
+    events = shared(multipath.Multipath.events)
+
+    @property
+    def paths(self) -> tuple[ControllerPath, ...]:
+        """Every path, working or not, in the order in which they were given or discovered."""
+        return tuple(map(ControllerPath, self._core.paths))
+
+    @property
+    def pinned(self) -> ControllerPath | None:
+        """The path that `pin` has chosen."""
+        path = self._core.pinned
+        return ControllerPath(path) if path else None
+
+    def pin(self, path: ControllerPath | None) -> None:
+        """Send I/O by this path alone, and wait for it while it is unusable. None undoes that."""
+        self._core.pin(core_of(path) if isinstance(path, ControllerPath) else path)
+
+    namespace = awaited_as(MultipathNamespace, multipath.Multipath.namespace)
+    wait_until = awaited(multipath.Multipath.wait_until)
+
+    async def aclose(self) -> None:
+        """Stop reconnecting, shut the controllers down, and close them."""
+        await drive(exchange_of(multipath.Multipath.close)(self._core))
+
+    def close(self) -> None:
+        """Close it at once, with no shutdown."""
+        core_of(self._core).handle.close()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+connect_paths = hiding_secrets(opening(awaited_function_as(Multipath, multipath.connect_paths)))
 connect = hiding_secrets(opening(awaited_function_as(Controller, controller.connect)))
 open_queue = opening(awaited_function_as(Queue, queue.open_queue))
 discover = hiding_secrets(awaited_function(discovery.discover))

@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     from rdmapy.nvme.host.reservations import Reservations
     from rdmapy.nvme.load.result import Latency, LoadResult
     from rdmapy.nvme.load.stamp import BadBlock, BlockFault
+    from rdmapy.nvme.multipath.events import NoUsablePath, PathEvent, PathEventKind
+    from rdmapy.nvme.multipath.multipath import Multipath, connect_paths
+    from rdmapy.nvme.multipath.namespace import MultipathNamespace
+    from rdmapy.nvme.multipath.path import ControllerPath
+    from rdmapy.nvme.multipath.request import MultipathRequest
     from rdmapy.nvme.target.match import CommandMatch
     from rdmapy.nvme.target.namespace import TargetNamespace
     from rdmapy.nvme.target.ports import TargetPort
@@ -101,6 +106,7 @@ __all__ = [
     "ConnectRejected",
     "Controller",
     "ControllerInfo",
+    "ControllerPath",
     "DHGroup",
     "DiscoveryEntry",
     "EffectsLog",
@@ -118,9 +124,15 @@ __all__ = [
     "Latency",
     "LoadResult",
     "LogPage",
+    "Multipath",
+    "MultipathNamespace",
+    "MultipathRequest",
     "Namespace",
     "NamespaceDescriptors",
     "NamespaceInfo",
+    "NoUsablePath",
+    "PathEvent",
+    "PathEventKind",
     "Property",
     "ProtectionError",
     "Queue",
@@ -146,6 +158,7 @@ __all__ = [
     "VerificationError",
     "Version",
     "connect",
+    "connect_paths",
     "discover",
     "open_queue",
 ]

@@ -99,6 +99,10 @@ def nvme_cases(keep: contextlib.ExitStack, host: str) -> dict[str, Case]:
     ns, data = keep.enter_context(controller).namespace(1), bytes(4096)
     blocks = len(data) // ns.block_size
 
+    addresses = [(port.address, port.port) for port in (target, target.add_port())]
+    paths = nvme.connect_paths(addresses, subsystem=target.subsystem, keep_alive=None)
+    shared = keep.enter_context(paths).namespace(1)
+
     def submit_and_wait() -> None:
         for request in [ns.submit_read(n * blocks, blocks=blocks) for n in range(DEPTH)]:
             request.wait()
@@ -110,6 +114,8 @@ def nvme_cases(keep: contextlib.ExitStack, host: str) -> dict[str, Case]:
     return {
         "`ns.read`, 4 KiB": (lambda: ns.read(0, blocks=blocks), 1),
         "`ns.write`, 4 KiB": (lambda: ns.write(0, data), 1),
+        "`ns.read`, 4 KiB, with two paths": (lambda: shared.read(0, blocks=blocks), 1),
+        "`ns.write`, 4 KiB, with two paths": (lambda: shared.write(0, data), 1),
         "`submit_read` and `wait`, 32 at a time": (submit_and_wait, DEPTH),
         "`run_load`, depth 32": load(depth=DEPTH),
         "`run_load`, depth 32, half writes, verified": load(write_fraction=0.5, verify=True),

@@ -382,7 +382,7 @@ class Namespace:
             write_fraction=write_fraction, random=random, seed=seed, lba=lba, blocks=blocks,
             verify=verify, queue_id=queue_id, progress=progress, timeout=timeout,
         )  # fmt: skip
-        return _checked(result, check)
+        return runs.checked(result, check)
 
     @blocking
     def verify(
@@ -397,7 +397,8 @@ class Namespace:
 
         Blocks whose last write failed or was lost are left out, since either content is right.
         """
-        return _checked((yield from runs.read_back(self._core, load, queue_id, timeout)), check)
+        result = yield from runs.read_back(self._core, load, queue_id, timeout)
+        return runs.checked(result, check)
 
     def _submit(
         self,
@@ -435,9 +436,3 @@ class Namespace:
 
     def __repr__(self) -> str:
         return f"<Namespace {self.nsid}: {self.blocks} blocks of {self.block_size} bytes>"
-
-
-def _checked(result: LoadResult, check: bool) -> LoadResult:
-    if check and result.error is not None:
-        raise result.error
-    return result

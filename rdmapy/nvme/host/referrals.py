@@ -34,12 +34,17 @@ def referred_service(entry: DiscoveryEntry, asked: str, source: str | None) -> S
     if entry.subsystem_type != SubsystemType.REFERRAL or not (found := service_of(entry, asked)):
         return None
     host, port = found
-    ip, asked_ip, source_ip = _parse(host), _parse(asked), _parse(source or "")
+    ip, asked_ip = _parse(host), _parse(asked)
     assert ip is not None
-    if source_ip is not None and source_ip.version != ip.version:
-        source = None
+    source = source_for(host, source)
     other_family = asked_ip is None or asked_ip.version != ip.version
     return Service(host, port, source, other_family or (_needs_zone(ip) and "%" not in host))
+
+
+def source_for(host: str, source: str | None) -> str | None:
+    """The caller's `source`, unless it is of another address family than `host`."""
+    ip, source_ip = _parse(host), _parse(source or "")
+    return None if ip and source_ip and source_ip.version != ip.version else source
 
 
 def _needs_zone(ip: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:

@@ -56,6 +56,12 @@ class Plan:
         del opcodes[:count]
         return taken
 
+    def put_back(self, lbas: array[int], opcodes: bytes) -> None:
+        """These are to be taken next."""
+        self._lbas[:0] = lbas
+        if self.opcode is None:
+            self._opcodes[:0] = opcodes
+
 
 def listed(lbas: Iterable[int]) -> Iterator[array[int]]:
     source = iter(lbas)

@@ -31,6 +31,7 @@ class ProtectedSlots:
         ]
 
     def use(self, memory: memoryview) -> None:
+        self._reading.clear()
         self._slots = [memory[at : at + self._size] for at in range(0, len(memory), self._size)]
         if self._verifier is not None:
             size = self._bare_size

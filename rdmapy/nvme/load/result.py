@@ -39,6 +39,7 @@ class LoadResult:
         completed: commands that succeeded.
         failed: commands that were answered with another status.
         lost: commands that were never answered. Such a write may or may not have happened.
+        retried: commands that a multipath load sent again. The other figures count each once.
         latency: of the commands that were answered, or None if there were none.
         verified_blocks: blocks whose stamps were checked.
         bad_blocks: those of them that were wrong.
@@ -57,6 +58,7 @@ class LoadResult:
     verified_blocks: int = 0
     bad_blocks: tuple[BadBlock, ...] = ()
     error: RdmaError | None = None
+    retried: int = 0
     # The generation at each LBA whose last write succeeded, if the load stamped its blocks.
     _written: Mapping[int, int] | None = dataclasses.field(default=None, repr=False, compare=False)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
 
 from rdmapy._base.checks import instance, integer
 from rdmapy._base.core import core_of
@@ -18,6 +18,9 @@ from rdmapy.nvme.wire.protection import ProtectionInfo
 
 if TYPE_CHECKING:
     from rdmapy.nvme.host.namespace_core import NamespaceCore
+
+# Runs an engine to its end. Without one, that is done on the namespace that the load was made for.
+Carrier: TypeAlias = Callable[[Engine], Exchange[LoadResult]]
 
 _ENDLESS = 1 << 63
 
@@ -45,6 +48,7 @@ def run_load(
     queue_id: int,
     progress: Progress | None,
     timeout: float | None,
+    carrier: Carrier | None = None,
 ) -> Exchange[LoadResult]:
     deadline_after(timeout)
     core, block_size = namespace.queue(queue_id), namespace.block_size
@@ -78,36 +82,52 @@ def run_load(
         verifier = Verifier(starts, _stamped_size(namespace), expect_stamps=not write_fraction)
         depth = min(depth, blocks // step)  # commands must not overlap
     engine = Engine(
-        core, plan, verifier, nsid=namespace.nsid, block_size=block_size, blocks=step, depth=depth,
-        protection=namespace.protection,
+        namespace, plan, verifier, queue_id=queue_id, blocks=step, depth=depth, count=most,
+        duration=duration, timeout=timeout, progress=progress,
     )  # fmt: skip
-    result = yield from engine.run(most, duration or math.inf, timeout, progress)
+    result = yield from _run(engine, namespace, carrier)
     if not core_of(result) or result.error is not None:
         return result
-    back = yield from read_back(namespace, result, queue_id, timeout)
+    back = yield from read_back(namespace, result, queue_id, timeout, carrier)
     return dataclasses.replace(
         result,
         verified_blocks=result.verified_blocks + back.verified_blocks,
         bad_blocks=back.bad_blocks,
         error=back.error,
+        retried=result.retried + back.retried,
     )
 
 
 def read_back(
-    namespace: NamespaceCore, load: LoadResult, queue_id: int, timeout: float | None
+    namespace: NamespaceCore,
+    load: LoadResult,
+    queue_id: int,
+    timeout: float | None,
+    carrier: Carrier | None = None,
 ) -> Exchange[LoadResult]:
     deadline_after(timeout)
     if (stamped := core_of(instance("load", load, LoadResult))) is None:
         raise ValueError("that load did not stamp its blocks; run it with verify=True")
-    core, block_size = namespace.queue(queue_id), namespace.block_size
     step, written = _blocks_in(namespace, load.size), dict(stamped)
     verifier = Verifier(range(0, namespace.blocks, step), _stamped_size(namespace), written=written)
     engine = Engine(
-        core, Plan(listed(sorted(written))), verifier,
-        nsid=namespace.nsid, block_size=block_size, blocks=step, depth=min(load.depth, core.depth),
-        protection=namespace.protection,
+        namespace, Plan(listed(sorted(written))), verifier,
+        queue_id=queue_id, blocks=step, depth=load.depth, count=len(written), timeout=timeout,
     )  # fmt: skip
-    return engine.run(len(written), math.inf, timeout, None)
+    return _run(engine, namespace, carrier)
+
+
+def _run(engine: Engine, namespace: NamespaceCore, carrier: Carrier | None) -> Exchange[LoadResult]:
+    if carrier is not None:
+        return (yield from carrier(engine))
+    yield from engine.run(namespace)
+    return engine.result()
+
+
+def checked(result: LoadResult, check: bool) -> LoadResult:
+    if check and result.error is not None:
+        raise result.error
+    return result
 
 
 def _stamped_size(namespace: NamespaceCore) -> int:

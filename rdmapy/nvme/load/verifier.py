@@ -43,6 +43,9 @@ class Verifier:
         self.bad_blocks: list[BadBlock] = []
 
     def use(self, memory: memoryview) -> None:
+        """Commands in any earlier memory are forgotten."""
+        self._busy.clear()
+        self._doing.clear()
         self._slots = [memory[at : at + self._size] for at in range(0, len(memory), self._size)]
 
     def before(self, slot: int, lba: int, writes: int) -> int:

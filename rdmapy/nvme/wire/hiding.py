@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
-import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-from rdmapy._base.waiting import Exchange, blocking, blocking_form_of
+from rdmapy._base.waiting import Exchange, blocking, blocking_form_of, seconds_until
 from rdmapy.nvme.wire.dhchap import secret_or_error
 
 _P = ParamSpec("_P")
@@ -43,8 +41,7 @@ def blocking_with_secrets(exchange: Callable[_P, Exchange[_T]]) -> Callable[_P, 
     start: Callable[..., Exchange[_T]] = exchange
 
     def until(*arguments: object, deadline: float, **options: object) -> Exchange[_T]:
-        timeout = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
-        return start(*arguments, timeout=timeout, **options)
+        return start(*arguments, timeout=seconds_until(deadline), **options)
 
     call = hiding_secrets(blocking(exchange))
     call.__kwdefaults__ = exchange.__kwdefaults__

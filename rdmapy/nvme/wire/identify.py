@@ -94,6 +94,7 @@ class ControllerInfo(Snapshot, size=IDENTIFY_SIZE):
     anacap: int = uint(343, 1)
     anagrpmax: int = uint(344, 4)
     nanagrpid: int = uint(348, 4)
+    cqt: int = uint(386, 2)
     sqes: int = uint(512, 1, default=0x66)
     cqes: int = uint(513, 1, default=0x44)
     maxcmd: int = uint(514, 2, default=128)

@@ -1,0 +1,1 @@
+"""Several controllers of one subsystem, used as one."""

@@ -1,0 +1,79 @@
+"""A write that its path has left unanswered may still land. Nothing newer may be there by then."""
+
+import threading
+
+import pytest
+
+import rdmapy
+from rdmapy import nvme
+from rdmapy.nvme import IOOpcode, PathEventKind
+
+OLD, NEW = b"o" * 512, b"n" * 512
+
+
+def event(paths, kind):
+    return next((event for event in paths.events if event.kind == kind), None)
+
+
+@pytest.mark.parametrize(("quiesce_time", "survivor"), [(None, NEW), (0, OLD)])
+def test_a_late_write_lands_over_its_retry_only_if_the_wait_is_cut(
+    target, connect, quiesce_time, survivor
+):
+    """The target may go on for three keep-alive times, and takes two."""
+    a = target.ports[0]
+    late = target.on(IOOpcode.WRITE, port=a, times=1).hold(before=True)
+    with connect(keep_alive=2, quiesce_time=quiesce_time) as paths:
+        ns = paths.namespace(1)
+        request = ns.submit_write(0, OLD)
+        late.wait()
+        a.stop()
+        landing = threading.Timer(4, late.release)
+        if quiesce_time is None:
+            landing.start()
+            assert ns.read(0) == bytes(512)  # reads do not wait
+        request.wait()
+        ns.write(0, NEW)
+        if quiesce_time is None:
+            landing.join()
+            assert "writes wait 6 s" in event(paths, PathEventKind.WRITES_HELD).text
+        else:
+            late.release()
+        assert ns.read(0) == survivor
+
+
+def test_writes_wait_only_if_one_was_left_unanswered(target, connect):
+    with connect(quiesce_time=600) as paths:
+        ns, b = paths.namespace(1), target.ports[1]
+        ns.write(0, OLD)
+        ns.submit_write(0, OLD).wait()
+        target.on(IOOpcode.READ, times=1).disconnect()
+        ns.read(0)
+        ns.write(0, NEW)
+        target.on(IOOpcode.WRITE, times=1).disconnect()
+        for _ in range(2):
+            with pytest.raises(TimeoutError) as refused:
+                ns.write(0, OLD, timeout=1)
+        assert refused.match(f":{b.port} has left one unanswered, which may land for 59")
+
+
+def test_a_write_that_was_given_up_holds_back_those_on_other_paths(target, paths):
+    ns = paths.namespace(1)
+    late = target.on(IOOpcode.WRITE, times=1).hold(before=True)
+    with pytest.raises(rdmapy.TimedOut):
+        ns.write(0, OLD, timeout=0.1)
+    late.wait()
+    paths.pin(paths.paths[1])
+    with pytest.raises(nvme.NoUsablePath, match="has left one unanswered"):
+        ns.write(0, NEW, timeout=0.3)
+    late.release()
+    ns.write(0, NEW)
+    assert ns.read(0) == NEW
+
+
+def test_without_keep_alives_a_lost_write_is_not_sent_again(target, connect):
+    with connect(keep_alive=None, quiesce_time=None) as paths:
+        ns = paths.namespace(1)
+        target.on(IOOpcode.WRITE, times=1).disconnect()
+        with pytest.raises(rdmapy.Disconnected, match=r"may or may not.*without keep-alives"):
+            ns.write(0, OLD)
+        assert ns.read(0) == bytes(512)

@@ -1,0 +1,95 @@
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rdmapy import nvme
+from rdmapy.nvme import ANAState, IOOpcode, PathEventKind
+from tests.support.processes import wait_until
+
+BLOCKS = 8
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_load_leaves_no_block_out_however_its_paths_fail(target, paths, verify):
+    ns, count = paths.namespace(1), 120
+    target.on(IOOpcode.WRITE, lba=30 * BLOCKS, times=1).disconnect()
+    target.on(IOOpcode.WRITE, lba=70 * BLOCKS, times=1).fail(nvme.Status.ANA_TRANSITION)
+    load = ns.run_load(count=count, write_fraction=1, depth=8, verify=verify)
+    assert (load.writes, load.completed, load.failed, load.lost) == (count, count, 0, 0)
+    assert load.retried >= 2
+    assert load.verified_blocks == count * BLOCKS * verify
+    stored = target.namespaces[0].read(0, blocks=(count + 1) * BLOCKS)
+    written = [any(stored[at : at + 4096]) for at in range(0, len(stored), 4096)]
+    assert written == [True] * count + [False]
+
+
+def test_a_load_moves_to_a_better_path_and_ends_when_there_is_none(target, paths):
+    ns, (a, b) = paths.namespace(1), target.ports
+
+    def disturb(so_far):
+        if ns.path is paths.paths[0]:
+            a.set_ana_state(ANAState.NON_OPTIMIZED)
+        elif any(seen.port_id == b.id and seen.queue_id for seen in target.commands):
+            a.stop()
+            b.stop()
+
+    load = ns.run_load(duration=60, depth=2, progress=disturb, timeout=2, check=False)
+    assert isinstance(load.error, nvme.NoUsablePath)
+    assert load.submitted == load.completed + load.lost > 0
+
+
+def test_a_load_stops_at_what_is_not_the_fault_of_a_path(target, paths):
+    ns = paths.namespace(1)
+    load = ns.run_load(count=8, write_fraction=1, verify=True)
+    target.namespaces[0].write(3, bytes(512))
+    with pytest.raises(nvme.VerificationError):
+        ns.verify(load)
+    refusal = target.on(IOOpcode.READ, lba=0).fail(nvme.Status.UNRECOVERED_READ_ERROR)
+    with pytest.raises(nvme.CommandError):
+        ns.run_load(count=8)
+    assert refusal.hits == 1
+
+
+def disturb(target, paths, ns, faults):
+    """Half are losses of the path in use, and half are changes of its ANA state."""
+    chance = random.Random(15)
+    states = [state for state in ANAState if state != ANAState.OPTIMIZED]
+    for fault in range(faults):
+        paths.wait_until(lambda: all(p.ana_state(1) == ANAState.OPTIMIZED for p in paths.paths))
+        wait_until(lambda: ns.path and ns.path.controller.io_queues[0].outstanding)
+        time.sleep(chance.uniform(0, 0.2))
+        path = wait_until(lambda: ns.path)
+        port = target.ports[paths.paths.index(path)]
+        if fault % 2:
+            port.set_ana_state(state := chance.choice(states))
+            paths.wait_until(lambda path=path, state=state: path.ana_state(1) == state)
+            port.set_ana_state(ANAState.OPTIMIZED)
+        else:
+            port.stop()
+            paths.wait_until(lambda path=path: not path.connected)
+            port.start()
+
+
+@pytest.mark.timeout(900)
+def test_verified_io_survives_losses_and_ana_changes_of_linux(kernel_target):
+    """RDMAPY_TEST_FAULTS=100 makes a soak of it."""
+    faults = int(os.environ.get("RDMAPY_TEST_FAULTS", "4"))
+    addresses = [(port.address, port.port) for port in (kernel_target, kernel_target.add_port())]
+    options = {"subsystem": kernel_target.subsystem, "quiesce_time": 1, "reconnect_delay": 0.2}
+    with nvme.connect_paths(addresses, **options) as paths, ThreadPoolExecutor(1) as thread:
+        ns = paths.namespace(1)
+        faulting = thread.submit(disturb, kernel_target, paths, ns, faults)
+        load = ns.run_load(
+            duration=800, depth=8, write_fraction=0.5, random=True, blocks=2048, verify=True,
+            progress=lambda so_far: not faulting.done(),
+        )  # fmt: skip
+        faulting.result()
+        losses = sum(event.kind == PathEventKind.LOST for event in paths.events)
+    print(f"{faults} faults, {losses} losses: {load}")
+    assert load.completed == load.submitted
+    assert load.verified_blocks > 0
+    assert load.retried > 0
+    assert losses >= faults // 2
