@@ -6,7 +6,7 @@ import pytest
 
 import rdmapy
 from rdmapy import nvme
-from rdmapy.nvme import IOOpcode, PathEventKind
+from rdmapy.nvme import ANAState, IOOpcode, PathEventKind
 
 OLD, NEW = b"o" * 512, b"n" * 512
 
@@ -77,3 +77,28 @@ def test_without_keep_alives_a_lost_write_is_not_sent_again(target, connect):
         with pytest.raises(rdmapy.Disconnected, match=r"may or may not.*without keep-alives"):
             ns.write(0, OLD)
         assert ns.read(0) == bytes(512)
+
+
+def test_what_depends_on_the_state_that_it_changes_is_never_sent_twice(target, paths):
+    ns = paths.namespace(1)
+    for opcode, call in [
+        (IOOpcode.COMPARE, lambda: ns.compare_and_write(0, bytes(512), NEW)),
+        (IOOpcode.RESERVATION_REGISTER, lambda: ns.reservations.register(0xA)),
+    ]:
+        with target.on(opcode).disconnect() as cut, pytest.raises(rdmapy.Disconnected) as lost:
+            call()
+        assert lost.match("may or may not be carried out")
+        assert cut.hits == 1
+        paths.wait_until(lambda: all(path.connected for path in paths.paths))
+        # A controller that refuses it for its ANA state has not carried it out.
+        target.ports[paths.paths.index(ns.path)].set_ana_state(ANAState.INACCESSIBLE, notify=False)
+        call()
+        for port in target.ports:
+            port.set_ana_state(ANAState.OPTIMIZED)
+    assert ns.read(0) == NEW
+
+    ns.reservations.acquire(0xA, nvme.ReservationType.EXCLUSIVE_ACCESS)
+    target.on(IOOpcode.RESERVATION_REPORT, times=1).disconnect()
+    assert [registrant.key for registrant in ns.reservations.report().registrants] == [0xA]
+    ns.write(0, OLD)  # the reservation is the host's, on any path
+    assert ns.reservations.notifications() == []

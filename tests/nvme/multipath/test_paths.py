@@ -169,7 +169,7 @@ def test_changes_of_a_namespace_are_followed(target, paths):
     target.ports[0].set_ana_state(ANAState.INACCESSIBLE, group=2)
     one, two = paths.namespace(1), paths.namespace(added.nsid)
     assert (one.path, two.path) == paths.paths
-    added.resize(2 << 20)
+    target.resize_namespace(added, 2 << 20)
     paths.wait_until(lambda: two.blocks == 4096)
     two.write(4094, DATA)
     target.remove_namespace(added)
