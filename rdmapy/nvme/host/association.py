@@ -45,6 +45,8 @@ _log = logging.getLogger("rdmapy.nvme")
 
 _LARGEST_TRANSFER = 8 << 20
 _NOTIFICATIONS_KEPT = 4096
+# A controller's timer runs from Connect on, but it takes no keep-alive before authentication.
+_KEEP_ALIVE_MS_AT_LOGIN = 60_000
 # Up to here a copy costs less than a registration.
 LONGEST_COPY = 64 << 10
 _NOTICES = (
@@ -100,6 +102,9 @@ class Association:
         self._keep_alive: KeepAlive | None = None
 
     def bring_up(self, pd: ProtectionDomain | None, deadline: float) -> Exchange[None]:
+        wanted_ms = self.keep_alive_ms
+        if wanted_ms and self.settings.credentials.may_be_slow:
+            self.keep_alive_ms = max(wanted_ms, _KEEP_ALIVE_MS_AT_LOGIN)
         try:
             controller_id = yield from self._connect_admin(pd, deadline)
             self.capabilities = yield from steps.enable(self.admin, deadline)
@@ -109,6 +114,10 @@ class Association:
                 yield from self.admin.execute(command, deadline, check=False)
             if self.settings.io_queues and not self.is_for_discovery:
                 yield from self._connect_io(controller_id, deadline)
+            if self.keep_alive_ms != wanted_ms:
+                command = admin.set_features(Feature.KEEP_ALIVE_TIMER, wanted_ms)
+                if (yield from self.admin.execute(command, deadline, check=False)).succeeded:
+                    self.keep_alive_ms = wanted_ms
         except BaseException:
             self.close()
             raise

@@ -55,7 +55,7 @@ class Authentication:
         mutual: whether the controller proved its own secret too.
     """
 
-    hash_function: HashFunction
+    hash: HashFunction
     dh_group: DHGroup
     mutual: bool
 
@@ -66,6 +66,10 @@ class Credentials:
     controller_secret: Secret | None = None
     hashes: tuple[HashFunction, ...] = tuple(HashFunction)
     groups: tuple[DHGroup, ...] = tuple(DHGroup)
+
+    @property
+    def may_be_slow(self) -> bool:
+        return self.secret is not None and self.groups != (DHGroup.NULL,)
 
     def updated(
         self,
@@ -155,7 +159,7 @@ class Handshake:
                 )
             yield from self._send(AuthSuccess2(transaction_id=self._id))
         return Authentication(
-            hash_function=theirs.hash, dh_group=theirs.group, mutual=bool(controller_secret)
+            hash=theirs.hash, dh_group=theirs.group, mutual=bool(controller_secret)
         )
 
     def _check(self, theirs: AuthChallenge) -> Exchange[None]:

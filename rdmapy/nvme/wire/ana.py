@@ -14,9 +14,8 @@ from rdmapy.nvme.wire.status import Status
 GROUPS_ONLY = 1 << 0
 """The `specific` of a Get Log Page that leaves out the namespaces."""
 
-# Bits of ANACAP in Identify Controller.
+# Of ANACAP in Identify Controller.
 ANACAP_ALL_STATES = 0b1_1111
-ANACAP_FIXED_GROUPS = 1 << 6
 
 _NSID_SIZE = 4
 
@@ -110,7 +109,7 @@ class ANALog:
         return cls(change_count=header.change_count, groups=tuple(groups))
 
 
-def log_size(info: ControllerInfo, *, groups_only: bool = False) -> int:
+def log_size(info: ControllerInfo) -> int:
     """The most bytes that this controller's ANA log can have. NN, and so this, may be huge."""
-    namespaces = 0 if groups_only else info.mnan or info.nn
+    namespaces = info.mnan or info.nn
     return _Header.SIZE + info.nanagrpid * _Descriptor.SIZE + namespaces * _NSID_SIZE

@@ -1,6 +1,6 @@
-"""Protection information and namespace management, on a scripted target that claims to have them.
+"""Protection information and namespace management, on a scripted target.
 
-Its blocks of 1024 bytes pass for 512 of data and 512 of metadata.
+For formats that it lacks, its blocks of 1024 bytes pass for 512 of data and 512 of metadata.
 """
 
 import os
@@ -104,9 +104,10 @@ def test_a_damaged_or_misplaced_block_is_named_when_it_is_read(target):
 
 
 def test_a_format_that_would_be_written_wrongly_is_only_read(target):
+    identifying(target, EXTENDED_FORMATS).respond(bytes(12) + struct.pack("<I", 2 << 7) * 64)
     with connect(target) as ctrl:
-        for flbas, why in (0x10, "type 4 in 512 bytes"), (0, "metadata apart from each block"):
-            with with_metadata(target, dps=4, flbas=flbas):
+        for flbas, why in (0x10, "a 64-bit guard"), (0, "metadata apart from each block"):
+            with with_metadata(target, dps=1, flbas=flbas):
                 ns = ctrl.namespace(1)
             for write in (
                 lambda ns: ns.write(0, bytes(ns.block_size)),
@@ -121,31 +122,33 @@ def test_a_format_that_would_be_written_wrongly_is_only_read(target):
     assert not sent(target, IOOpcode.WRITE)
 
 
-def test_namespaces_are_managed_and_old_objects_retired(target):
+def test_a_namespace_is_made_formatted_and_deleted(target):
     with connect(target) as ctrl:
-        ns = ctrl.namespace(1)
-        with pytest.raises(nvme.CommandError, match=r"Format NVM \(namespace 1\)"):
-            ctrl.format_namespace(1, lba_format=0)
-        for opcode in AdminOpcode.NAMESPACE_MANAGEMENT, AdminOpcode.NAMESPACE_ATTACHMENT:
-            target.on(opcode).fail(nvme.Status.SUCCESS, do_not_retry=False, result=7)
-        target.clear_records()
-        assert ctrl.create_namespace(blocks=100) == 7
-        ctrl.attach_namespace(7)
-        ctrl.detach_namespace(7)
-        ctrl.delete_namespace(7)
-        seen = [(s.command.opcode, s.command.nsid, s.command.cdw10) for s in target.commands]
-        assert seen == [(0x0D, 0, 0), (0x15, 7, 0), (0x15, 7, 1), (0x0D, 7, 1)]
-        assert ns.read(0) == bytes(BLOCK)
-        target.on(AdminOpcode.FORMAT_NVM).fail(nvme.Status.SUCCESS, do_not_retry=False)
-        ctrl.format_namespace(1, lba_format=0)
+        first, nsid = ctrl.namespace(1), ctrl.create_namespace(blocks=100)
+        assert ctrl.namespace_ids() == [1]
+        ctrl.attach_namespace(nsid)
+        plain = ctrl.namespace(nsid)
+        index = plain.info.lba_formats.index(nvme.LBAFormat(ms=8, lbads=9))
+        with pytest.raises(nvme.CommandError, match=rf"Format NVM \(namespace {nsid}\)"):
+            ctrl.format_namespace(nsid, lba_format=63)
+        plain.write(0, b"x" * plain.block_size)
+        ctrl.format_namespace(nsid, lba_format=index, protection_type=1)
         with pytest.raises(ValueError, match="was formatted; get it anew"):
-            ns.write(0, bytes(BLOCK))
-        assert ctrl.namespace(1).read(0) == bytes(BLOCK)
+            plain.read(0)
+        protected = ctrl.namespace(nsid)
+        protected.write(1, b"x" * 520)
+        assert protected.read(1)[512:] == struct.pack(">H2sI", crc16(b"x" * 512), b"xx", 1)
+        ctrl.detach_namespace(nsid)
+        assert ctrl.namespace_ids() == [1]
+        ctrl.delete_namespace(nsid)
+        with pytest.raises(ValueError, match="was deleted"):
+            protected.read(0)
+        assert first.read(0) == bytes(BLOCK)
 
 
 def test_a_format_that_reaches_every_namespace_has_to_be_allowed(target):
     claim(target, CONTROLLER, {FNA: b"\1"})
-    formats = target.on(AdminOpcode.FORMAT_NVM).fail(nvme.Status.SUCCESS, do_not_retry=False)
+    formats = target.on(AdminOpcode.FORMAT_NVM).respond()
     with connect(target) as ctrl:
         ns = ctrl.namespace(1)
         with pytest.raises(nvme.Unsupported, match="every namespace"):
