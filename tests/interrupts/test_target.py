@@ -10,6 +10,8 @@ import pytest
 
 import rdmapy
 from rdmapy import nvme
+from rdmapy.nvme.wire import nvm
+from tests.support import on_bytes
 from tests.support.interrupts import Alarm, Sweep
 from tests.support.nvme_target import connect
 from tests.support.processes import PYTHON, run, wait_until
@@ -206,3 +208,39 @@ def test_the_service_starts_after_a_first_start_that_failed_or_was_interrupted()
         [*PYTHON, "-c", f"import sys; sys.path.append({root!r})\n{textwrap.dedent(script)}"],
         check=True,
     )
+
+
+def test_a_late_write_lands_once_and_a_power_cut_can_be_repeated():
+    def attempt(interrupt):
+        host = on_bytes.Host(target)
+        with target.on(nvme.IOOpcode.WRITE).hold(before=True) as rule:
+            held = host.io.submit(nvm.write(1, 0, 1), b"x" * 512)
+            interrupt(rule.release)
+            rule.release()
+            assert target.namespaces[0].read(0) == b"x" * 512
+        assert host.io.wait(held).status == nvme.Status.SUCCESS
+        target.cut_power()
+
+    def cut(interrupt):
+        on_bytes.Host(target).write(0, b"x" * 512)
+        interrupt(target.cut_power)
+        target.cut_power()
+        assert (target.namespaces[0].read(0), target.connections) == (bytes(512), 0)
+
+    with on_bytes.running(size=SIZE) as target:
+        target.set_write_cache(SIZE)
+        sweep(attempt)
+        sweep(cut)
+
+
+def test_a_resize_is_whole_or_not_at_all(idle):
+    [namespace] = idle.namespaces
+
+    def attempt(interrupt):
+        idle.resize_namespace(namespace, SIZE)
+        interrupt(lambda: idle.resize_namespace(namespace, namespace._core.medium.size + SIZE))
+        assert namespace.read(namespace.blocks - 1) == bytes(512)
+        idle.resize_namespace(namespace, namespace._core.medium.size)
+        assert namespace.read(namespace.blocks - 1) == bytes(512)
+
+    sweep(attempt)
