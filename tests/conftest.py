@@ -113,6 +113,8 @@ def pytest_itemcollected(item):
         item.add_marker("lab_only")
     if fixtures & DEVICE_FIXTURES or item.get_closest_marker("lab_only") or needs(item):
         item.add_marker("device")
+    if "nvme_reservations" in needs(item):
+        item.add_marker("nvme_reservations")
     if INTERRUPTS in item.path.parents:
         item.add_marker("concurrency")
     if boots(item) and not item.get_closest_marker("timeout"):

@@ -100,6 +100,7 @@ def test_an_array_over_shared_memory_stays_mapped_while_it_is_cached(rdma_device
     pages.close()
 
 
+@pytest.mark.needs("receiver_not_ready")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.concurrency
 def test_memory_that_refers_to_its_own_buffer_is_collected_once_the_device_is_done(rdma_pair):

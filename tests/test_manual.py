@@ -23,6 +23,12 @@ GIVEN = {
     "lab.md": "the_lab",
     "nvme.md": "namespace",
 }
+NEEDS = {
+    "buffers.md": ["windows"],
+    "gsi.md": ["gsi"],
+    "rejects.md": ["infiniband_cm"],
+    "verbs.md": ["manual_connection"],
+}
 PRINTED = {
     "README.md": "hello over RDMA\n",
     "nvme-target.md": "queue 1: Read (namespace 1, LBA 96, 8 blocks): unrecovered read error\n",
@@ -50,7 +56,8 @@ def runs():
         if others:
             # The lab's addresses are somebody else's anywhere else.
             only_there = re.search(r"192\.0\.2\.|198\.51\.100\.|2001:db8:|\blab\.", "".join(others))
-            marks = pytest.mark.lab_only if only_there else pytest.mark.device
+            marks = [pytest.mark.lab_only if only_there else pytest.mark.device]
+            marks.append(pytest.mark.needs(*NEEDS.get(page.name, ())))
             yield pytest.param(page, others, id=page.name, marks=marks)
 
 

@@ -46,6 +46,7 @@ def test_any_timeout_is_taken_or_refused_for_what_it_is():
         deadline_after(-(10**400))
 
 
+@pytest.mark.needs("remote_errors")
 def test_too_long_a_message_names_recv_size(rdma_pair):
     client, server = rdma_pair
     with pytest.raises(rdmapy.ConnectionFailed, match="recv_size"):
@@ -65,6 +66,7 @@ def test_a_connection_s_queue_pair_advises_no_option_that_connect_lacks(rdma_pai
         [qp.post_send(buffer) for _ in range(100)]
 
 
+@pytest.mark.needs("immediate_data")
 def test_a_write_with_immediate_data_arrives_as_an_empty_message(rdma_pair):
     client, server = rdma_pair
     far = server.pd.allocate(2, rdmapy.Access.REMOTE_WRITE)
@@ -72,6 +74,7 @@ def test_a_write_with_immediate_data_arrives_as_an_empty_message(rdma_pair):
     assert (server.recv(timeout=WAIT), far.view) == (b"", b"hi")
 
 
+@pytest.mark.needs("datagrams")
 def test_a_reset_queue_pair_is_told_the_state_that_it_needs(rdma_device):
     pd = rdma_device.create_pd()
     qp = pd.create_qp(QPType.UD, rdma_device.create_cq(4))
@@ -80,6 +83,7 @@ def test_a_reset_queue_pair_is_told_the_state_that_it_needs(rdma_device):
         qp.post_recv(pd.allocate(64))
 
 
+@pytest.mark.needs("gsi")
 def test_a_gsi_ping_counts_no_loss_for_a_partition_that_it_is_not_in(rdma_address):
     status, result = ping_json("--gsi", "-c", 1, "--pkey", "0x8765", rdma_address)
     assert (status, result["sent"]) == (1, 0)
@@ -93,6 +97,7 @@ def test_a_slow_set_up_on_roce_blames_no_subnet_manager(rdma_address):
         assert f"{rdma_address}:0" not in said
 
 
+@pytest.mark.needs("roce")
 def test_an_mtu_that_differs_is_suggested_and_the_peer_is_not_blamed(rdma_link):
     rdma_link.b.set(mtu=1500)
     with connected(rdma_link.b.address, server={"recv_size": 8192}) as (client, _):
@@ -101,6 +106,7 @@ def test_an_mtu_that_differs_is_suggested_and_the_peer_is_not_blamed(rdma_link):
         assert "by the peer" not in str(caught.value)
 
 
+@pytest.mark.needs("roce")
 def test_an_address_that_was_removed_is_named(rdma_link):
     with connected(rdma_link.b.address) as (client, _):
         run(["ip", "-4", "address", "flush", "dev", rdma_link.a.interface], check=True)

@@ -85,6 +85,8 @@ static inline int64_t build(const struct rp_queue *queue, const struct rp_reques
 		wr->wr.atomic.swap = request->operands[1];
 	} else if (kind == BIT(IBV_WR_BIND_MW)) {
 		return build_bind(request, wr);
+	} else if (kind == BIT(IBV_WR_SEND_WITH_INV) && !request->operands[0]) {
+		wr->wr.rdma.rkey = request->immediate; /* where Soft-iWARP's library looks for it */
 	} else {
 		/* Providers follow a datagram's address handle without looking. */
 		if (queue->is_datagram != (request->operands[0] != 0))
@@ -248,6 +250,11 @@ static int rp_post_recv(struct rp_queue *queue, void *work, const struct rp_requ
 	if (!rp_lock(queue->cq))
 		return RP_CLOSED;
 	int error = post_receive(queue, work, &wr);
+	if (error == EINVAL && !wr.num_sge) {
+		/* Soft-iWARP wants an entry. Not at first, since to mlx5 an empty one is 2 GiB. */
+		entries[wr.num_sge++] = (struct ibv_sge){0};
+		error = post_receive(queue, work, &wr);
+	}
 	rp_unlock(queue->cq);
 	return error;
 }

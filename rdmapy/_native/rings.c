@@ -127,7 +127,8 @@ static inline int stage(SendRing *ring, Queue *queue, struct rp_request *request
 		parts[1] = *more;
 	request->buffers = parts;
 	request->count = more ? 2 : 1;
-	if (total && total <= queue->queue.max_inline)
+	/* Soft-iWARP ends the connection on an inline send that invalidates. */
+	if (total && total <= queue->queue.max_inline && request->opcode != IBV_WR_SEND_WITH_INV)
 		request->flags |= IBV_SEND_INLINE;
 	int64_t added = rp_batch_add(&ring->chain, &queue->queue, request);
 	if (added < 0)

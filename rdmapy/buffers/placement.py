@@ -114,7 +114,7 @@ class Placer:
                     views.append(view)
             if not views:
                 raise ValueError("memory is empty, and a mapping needs at least one byte")
-            if buffers or not self._use_object(placement, views):
+            if buffers or not self._use_object(placement, views, peer_writes):
                 self._bounce(placement, views)
                 placement.copy_to = views if peer_writes else ()
         except BaseException:
@@ -145,11 +145,13 @@ class Placer:
             return True
         return has_view and _use(placement, self._twins.acquire, region, start, end - start)
 
-    def _use_object(self, placement: Placement, views: list[memoryview]) -> bool:
+    def _use_object(self, placement: Placement, views: list[memoryview], peer_writes: bool) -> bool:
         """Place them where they are, if they follow each other in one object."""
         merged = views[0] if len(views) == 1 else self._merge(views)
         if merged is None or not _use(placement, self.objects.acquire, merged):
             return False
+        if peer_writes and not placement.region.domain & _LOCAL_WRITE:
+            return False  # a mapped file, which could be pinned only as a source
         self._narrow(placement)
         return True
 

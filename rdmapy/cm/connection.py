@@ -85,6 +85,12 @@ class Connection(Resource):
         self._sends = session.send_ring(_LONGEST_IN_RING)
         self._receives = session.receive_ring(receives.size)
         session.advise = functools.partial(_advise_on_size, receives.size)
+        if not session.fabric.waits_for_receives:
+            session.advice = (
+                f".\nOn {session.fabric.name} a message is refused if it is longer than its "
+                f"receiver's recv_size (here {receives.size}), or if recv_depth messages "
+                f"(here {receives.depth}) wait there unread."
+            )
 
     @property
     def peer(self) -> tuple[str, int]:
@@ -134,7 +140,7 @@ class Connection(Resource):
 
     @blocking_form_of(_send)
     def send(self, data: BytesLike | Buffer, *, timeout: float | None = None) -> None:
-        """Send one message, and return when the peer's adapter has it.
+        """Send one message, and return when the peer's adapter has it, or on iWARP ours.
 
         It must fit the peer's receive buffer. `data` is copied, so after a timeout the connection
         goes on and the message may still arrive. A `Buffer` is sent in place, and giving up on it

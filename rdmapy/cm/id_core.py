@@ -108,14 +108,14 @@ class IdCore:
                     result = lib.rdma_set_option(native, lib.RDMA_OPTION_ID, name, byte, 1)
                     self.check(result, "set the traffic class or the ACK timeout")
 
-    def bind(self, address: Address) -> None:
+    def bind(self, address: Address, *, own_version_only: bool = False) -> None:
         action = f"bind to {format_address(address.pair)}"
         with self.handle as native:
             addresses.check_usable(address, action, wildcard_ok=True)
             if address.ip.version == 6 and address.ip.is_unspecified:
-                off = ffi.new("int *")  # IPv4 as well, whatever the host's default
+                only = ffi.new("int *", own_version_only)  # whatever the host's default
                 option = (lib.RDMA_OPTION_ID, lib.RDMA_OPTION_ID_AFONLY)
-                lib.rdma_set_option(native, *option, off, ffi.sizeof("int"))
+                lib.rdma_set_option(native, *option, only, ffi.sizeof("int"))
             if lib.rdma_bind_addr(native, address.to_native()):
                 raise addresses.bind_error(error_number(-1), address, action)
 
@@ -132,7 +132,8 @@ class IdCore:
         if not result:
             return
         code = error_number(result)
-        if code == errno.EINVAL and self.client_gave_up():
+        was_reset = code == errno.ECONNRESET and self.unanswered  # as iWARP says it
+        if was_reset or (code == errno.EINVAL and self.client_gave_up()):
             raise gave_up(self.peer)
         advice = "The CM id is not at that step." if code == errno.EINVAL else ""
         raise errno_error(VerbsError, code, action, advice)

@@ -6,6 +6,7 @@ import collections
 import errno
 import math
 import time
+from ipaddress import IPv4Address, IPv6Address
 
 from rdmapy._base.checks import BytesLike, integer
 from rdmapy._base.core import core_of
@@ -28,13 +29,14 @@ from rdmapy.errors import (
     TimedOut,
     Unreachable,
 )
+from rdmapy.verbs.context import host_has_iwarp
 from rdmapy.verbs.domain import ProtectionDomain
 from rdmapy.verbs.handle import Handle, Resource, handle_of, quiet
 
 DEFAULT_BACKLOG = 1024
 # How long a client that does not confirm may keep the next one waiting.
 _STALLED_SECONDS = 1.0
-_EVERY_ADDRESS = ("::", "0.0.0.0")  # IPv6 may be turned off
+_EVERY_IPV6_ADDRESS, _EVERY_IPV4_ADDRESS = IPv6Address("::"), IPv4Address("0.0.0.0")
 
 
 class Backlog(Signal):
@@ -43,7 +45,7 @@ class Backlog(Signal):
     def __init__(self, limit: int, options: PathOptions) -> None:
         super().__init__()
         self.limit, self._options = limit, options
-        self._id: CMId | None = None
+        self._ids: list[CMId] = []
         self.requests: collections.deque[ConnectRequest] = collections.deque()
         # Replied to by `accept` but not yet confirmed, with the time of the reply.
         self.unconfirmed: dict[Connection, float] = {}
@@ -52,15 +54,27 @@ class Backlog(Signal):
         self.handle: Handle
 
     def listen(self, address: Address) -> None:
-        self._id = cm_id = quiet(served_channel().create_id())
+        # An iWARP device takes an IPv4 client for an IPv6 listener, and then turns it away.
+        apart = address.ip == _EVERY_IPV6_ADDRESS and host_has_iwarp()
+        self.address = address._replace(port=self._open(address, apart))
+        if apart:
+            self._open(Address(_EVERY_IPV4_ADDRESS, self.address.port, 0), apart)
+        if self.closed:
+            self.close()
+
+    def _open(self, address: Address, own_version_only: bool) -> int:
+        self._ids.append(cm_id := quiet(served_channel().create_id()))
         core = core_of(cm_id)
         core.on_event = self.on_event
         core.choose(self._options)
-        core.bind(address)
+        core.bind(address, own_version_only=own_version_only)
         cm_id.listen()
-        self.address = address._replace(port=core.address[1])
-        if self.closed:
-            self.close()
+        return core.address[1]
+
+    def _close_ids(self) -> None:
+        for cm_id in self._ids.copy():
+            cm_id.close()
+        self._ids.clear()
 
     def check(self) -> None:
         self.handle.check_open()
@@ -74,7 +88,7 @@ class Backlog(Signal):
     def on_event(self, event: CMEvent) -> None:
         if event.type == CMEventType.ADDRESS_CHANGE:
             # After a bond's failover the id is tied to a port that no longer has the address.
-            event.id.close()
+            self._close_ids()
             try:
                 self.listen(self.address)
             except RdmaError as error:
@@ -95,9 +109,7 @@ class Backlog(Signal):
 
     def close(self) -> None:
         self.closed = True
-        if self._id is not None:
-            self._id.close()
-            self._id = None
+        self._close_ids()
         for request in self.requests.copy():
             request.close()
         self.requests.clear()
@@ -242,7 +254,8 @@ def listen(
     backlog = integer("backlog", backlog, 1, 1 << 20)
     options = PathOptions(traffic_class, ack_timeout)
     deadline, addresses = deadline_after(timeout), list[Address]()
-    for name in _EVERY_ADDRESS if host is None or host == "" else (host,):
+    # IPv6 may be turned off.
+    for name in ("::", "0.0.0.0") if host is None or host == "" else (host,):
         addresses += yield from own_addresses(name, port, deadline)
     for address in addresses[:-1]:
         try:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from rdmapy._base.checks import BytesLike, byte_view
-from rdmapy.errors import RdmaUnavailable
-from rdmapy.verbs.context import native_devices
-from rdmapy.verbs.fabric import IWARP, ROCE, Fabric, is_iwarp
+from rdmapy.verbs.context import host_has_iwarp
+from rdmapy.verbs.fabric import IWARP, ROCE, Fabric
 
 
 def check_private_data(
@@ -25,12 +22,6 @@ def check_private_data_early(data: BytesLike, step: str) -> bytes:
     try:
         return check_private_data(data, step)
     except ValueError:
-        if not _has_iwarp():
+        if not host_has_iwarp():
             raise
     return check_private_data(data, step, fabric=IWARP)
-
-
-def _has_iwarp() -> bool:
-    with contextlib.suppress(RdmaUnavailable), native_devices() as devices:
-        return any(map(is_iwarp, devices.values()))
-    return False

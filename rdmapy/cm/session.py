@@ -9,10 +9,12 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+from rdmapy._base.blocking_call import in_own_thread
 from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, run, until
@@ -34,7 +36,7 @@ from rdmapy.errors import (
 from rdmapy.verbs.buffer import Buffer
 from rdmapy.verbs.device import open_device
 from rdmapy.verbs.domain import ProtectionDomain
-from rdmapy.verbs.enums import CompletionStatus, Opcode
+from rdmapy.verbs.enums import CompletionStatus, Opcode, QPState
 from rdmapy.verbs.failures import NO_CAUSE_GIVEN, completion_error
 from rdmapy.verbs.handle import Handle, Rank, insist, quiet
 from rdmapy.verbs.rings import ReceiveRing, SendRing
@@ -63,6 +65,7 @@ class Session:
         ended: None while the connection works, else why it does not. By then the queue pair is in
             the error state, and every message that arrived is in the completion queue.
         advise: what its protocol has to add about work that failed.
+        advice: what it has to add when the connection ends with no such work.
         on_end: called in any thread when `ended` is set. They must not wait.
         on_close: takes a step for after the queue pair was told to close; the last comes first.
             Like those of `on_end` it may be repeated, if a signal handler interrupts it.
@@ -73,8 +76,10 @@ class Session:
         self.ended: str | None = None
         self.private_data = b""
         self.advise: Callable[[CompletionStatus, Opcode | None], str] = lambda *_: ""
+        self.advice = ""
         self.on_end: list[Callable[[], None]] = []
         self._ending = True  # there is nothing to end yet
+        self._requesting = False
         self._closing_steps: list[Callable[[], object]] = []
         self.on_close = self._closing_steps.append
         self.handle = Handle("connection", self._destroy, None, Rank.QUEUE_PAIR)
@@ -117,9 +122,12 @@ class Session:
     def connect(self, deadline: float, **parameters: Any) -> Exchange[None]:
         """The client's half of the handshake, with the arguments of `CMId.connect`."""
         cm_id = self.mailbox.id
-        cm_id.connect(self.qp, **parameters)
         late = f"{self.name} did not answer the connection request in time.\n"
         late += explain_silence(self.fabric)
+        if self.fabric.has_paths:
+            cm_id.connect(self.qp, **parameters)
+        else:
+            yield from in_own_thread(functools.partial(self._request, parameters), deadline, late)
         reply = yield from self.mailbox.next_event(deadline, late)
         self.private_data = reply.private_data
         if reply.type == CMEventType.CONNECT_RESPONSE:
@@ -131,9 +139,26 @@ class Session:
                     yield from self.mailbox.next_event(time.monotonic() + 0.2, "")
                 raise
 
+    def _request(self, parameters: dict[str, Any]) -> None:
+        """On iWARP an id can be neither disconnected nor destroyed until its request is answered.
+
+        So this thread holds it that long, and is the one to wait if it is closed meanwhile.
+        Soft-iWARP even makes its TCP connection inside `connect`.
+        """
+        mailbox, self._requesting = self.mailbox, True
+        try:
+            with self.queues.handle, mailbox.core.handle:
+                mailbox.id.connect(self.qp, **parameters)
+                run(until(lambda: mailbox.events or mailbox.id.closed, mailbox.signal, math.inf))
+        finally:
+            self._requesting = False
+
     def accept(self, private_data: bytes) -> None:
         """The server's reply. `accepted` waits for the client to confirm it."""
         self.mailbox.id.accept(self.qp, private_data=private_data)
+        if not self.fabric.has_paths:
+            # The driver has moved it. A client's message can overtake the event that says so.
+            self.queues.entered(QPState.RTS)
 
     def accepted(self, deadline: float) -> Exchange[None]:
         # A disconnect counts too: if the confirmation is lost, the client may send and leave.
@@ -176,7 +201,8 @@ class Session:
     def _end(self, reason: str) -> None:
         self.queues.fail(reason)
         with contextlib.suppress(ClosedError), self.mailbox.core.handle as native:
-            lib.rdma_disconnect(native)  # fails, harmlessly, if it was never connected
+            if not self._requesting:
+                lib.rdma_disconnect(native)  # fails, harmlessly, if it was never connected
         self.ended = reason
         _log.debug("the connection to %s has ended: %s", self.name, reason)
         self.tracker.notify()
@@ -193,7 +219,7 @@ class Session:
             cause = completion_error(failed)
         if cause is None:
             reason = self.ended or health.reason or NO_CAUSE_GIVEN
-            return Disconnected(f"the connection to {self.name} has ended: {reason}")
+            return Disconnected(f"the connection to {self.name} has ended: {reason}{self.advice}")
         return ConnectionFailed(
             f"the connection to {self.name} has ended: {cause} {self._more_about(cause)}".rstrip(),
             status=cause.status,
@@ -215,7 +241,7 @@ class Session:
 
     def _on_event(self, event: CMEvent) -> None:
         if event.type == CMEventType.DISCONNECTED:
-            self.end("the peer disconnected")
+            self.end(self.fabric.disconnect)
         elif event.error is not None:
             self.end(str(event.error).partition("\n")[0].rstrip("."))
 
@@ -239,11 +265,13 @@ class Session:
         if self.mailbox.address_moved:
             return "its address has moved to another port, as in the failover of a bond"
         with contextlib.suppress(RdmaError):
-            local, asked = sockaddr.parse(*self.address), self.qp.query()
+            local = sockaddr.parse(*self.address)
             if local and (change := describe_change(local)):
                 return change
-            if (mtu := core_of(self.pd.device).port(asked.port).mtu) < (asked.path_mtu or 0):
-                return f"its MTU is {asked.path_mtu}, while that of the local port is {mtu}"
+            if self.fabric.has_paths:
+                asked = self.qp.query()
+                if (mtu := core_of(self.pd.device).port(asked.port).mtu) < (asked.path_mtu or 0):
+                    return f"its MTU is {asked.path_mtu}, while that of the local port is {mtu}"
         return None
 
     def _destroy(self) -> None:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import errno
 import ipaddress
-import signal
 import socket
 import struct
-import threading
 from typing import NamedTuple
 
+from rdmapy._base.blocking_call import in_own_thread
 from rdmapy._base.checks import ignoring_system_errors, instance, unsigned
 from rdmapy._base.descriptors import check_descriptors
 from rdmapy._base.text import format_address
-from rdmapy._base.waiting import Exchange, Signal, until
+from rdmapy._base.waiting import Exchange
 from rdmapy._native import Pointer, ffi
-from rdmapy.errors import AddressError, TimedOut
+from rdmapy.errors import AddressError
 from rdmapy.verbs.interfaces import gid_of, interfaces
 
 _FAMILY = struct.Struct("=H")
@@ -117,30 +116,21 @@ def look_up(host: str, port: int, deadline: float) -> Exchange[list[Address]]:
         return [address]
     if not host or "\0" in host:
         raise ValueError(f"host must be a name or an IP address, not {host!r}")
-    answers: list[list[Address] | Exception] = []
-    answered = Signal()
 
-    def ask() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    def ask() -> list[Address] | Exception:
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            answers.append([_from_tuple(entry[4]) for entry in found if entry[0] in _SIZES])
+            return [_from_tuple(entry[4]) for entry in found if entry[0] in _SIZES]
         except (OSError, ValueError) as error:
-            answers.append(error)
-        answered.notify()
+            return error
 
-    # The resolver takes no timeout and ignores Ctrl-C, so it gets a thread that can be left behind.
-    asking = threading.Thread(target=ask, name="rdmapy-resolver", daemon=True)
-    asking.start()
-    if not (yield from until(lambda: answers, answered, deadline)):
-        raise TimedOut(f"the name {host!r} did not resolve in time")
-    asking.join()
-    if isinstance(answers[0], Exception) or not answers[0]:
+    answer = yield from in_own_thread(ask, deadline, f"the name {host!r} did not resolve in time")
+    if isinstance(answer, Exception) or not answer:
         check_descriptors(f"resolve the name {host!r}")
-        why = getattr(answers[0], "strerror", None) or answers[0]
+        why = getattr(answer, "strerror", None) or answer
         advice = " Give the port separately." if host.count(":") == 1 else ""
         raise AddressError(f"cannot resolve the name {host!r}: {why}.{advice}", errno=errno.ENOENT)
-    return list(dict.fromkeys(answers[0]))
+    return list(dict.fromkeys(answer))
 
 
 def _from_tuple(address: tuple[object, ...]) -> Address:

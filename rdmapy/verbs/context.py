@@ -25,11 +25,14 @@ from rdmapy._native import Pointer, check, error_number, ffi, lib
 from rdmapy.errors import ClosedError, RdmaUnavailable
 from rdmapy.verbs.enums import DeviceEventType
 from rdmapy.verbs.events import DeviceEvent, EventInbox
+from rdmapy.verbs.fabric import is_iwarp
 from rdmapy.verbs.handle import Handle
 
 _log = logging.getLogger("rdmapy.verbs")
 _LOOKING = "look for RDMA devices"
 _MELLANOX = (0x02C9, 0x15B3)
+_SOFT_IWARP = 0x626D74
+SOFT_IWARP_COVER = 32768  # completions of 32 bytes
 _SCATTER_TO_CQE = "MLX5_SCATTER_TO_CQE"
 _setting_variable = threading.RLock()
 os.register_at_fork(
@@ -73,6 +76,16 @@ def _can_make_window(device: Handle) -> bool:
         domain.close()
 
 
+def _cover_unusable_offset(device: Handle) -> None:
+    """Soft-iWARP's library takes a queue that is mapped at offset 0x90000 for a failure.
+
+    Some two dozen connections reach that place, so a queue that nothing uses lies across it.
+    """
+    arguments = (device.pointer, SOFT_IWARP_COVER, ffi.NULL, ffi.NULL, 0)
+    cover = Handle("completion queue", None, (device,))
+    cover.try_create(lib.ibv_create_cq, arguments, lib.ibv_destroy_cq)
+
+
 def _limits(attributes: Pointer, device: Handle) -> DeviceLimits:
     type_2 = lib.IBV_DEVICE_MEM_WINDOW_TYPE_2A | lib.IBV_DEVICE_MEM_WINDOW_TYPE_2B
     return DeviceLimits(
@@ -113,6 +126,8 @@ class Context:
             check(lib.ibv_query_device(context, attributes), f"query {name}")
             self.limits = _limits(attributes, self.handle)
             self._is_mellanox = attributes.vendor_id in _MELLANOX
+            if attributes.vendor_id == _SOFT_IWARP:
+                _cover_unusable_offset(self.handle)
             self.port_count: int = attributes.phys_port_cnt
             self.guid = int.from_bytes(attributes.node_guid.to_bytes(8, sys.byteorder), "big")
             self.firmware: str = ffi.string(attributes.fw_ver).decode(errors="replace")
@@ -150,7 +165,7 @@ class Context:
             self.handle.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "handle") and not self.handle.children:  # it was never joined
+        if hasattr(self, "handle") and not self.inboxes:  # it was never joined
             self.handle.close()
 
     def read_events(self) -> None:
@@ -207,6 +222,12 @@ def native_devices() -> Iterator[dict[str, Pointer]]:
     finally:
         if devices:
             lib.ibv_free_device_list(devices)
+
+
+def host_has_iwarp() -> bool:
+    with contextlib.suppress(RdmaUnavailable), native_devices() as devices:
+        return any(map(is_iwarp, devices.values()))
+    return False
 
 
 def device_name(device: Pointer) -> str:

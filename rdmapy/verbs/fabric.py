@@ -20,6 +20,7 @@ class Fabric:
             makes the connection, and a queue pair may send only once that is ESTABLISHED.
         waits_for_receives: a sender is held back while the peer has no receive posted. Otherwise
             that ends the connection.
+        disconnect: what a disconnect that we did not ask for tells.
         read_sink: the access that memory needs for the answer to a read.
         private_data: the most bytes in each step of a connection, and of a look-up.
         obstacle: what may keep a connection request from a host that is up.
@@ -31,6 +32,7 @@ class Fabric:
     has_datagrams: bool = True
     has_paths: bool = True
     waits_for_receives: bool = True
+    disconnect: str = "the peer disconnected"
     read_sink: Access = Access.NONE
     private_data: dict[str, tuple[int, int]] = dataclasses.field(
         default_factory=lambda: {"connect": (56, 180), "accept": (196, 136), "reject": (148, 136)}
@@ -51,6 +53,7 @@ IWARP = Fabric(
     has_datagrams=False,
     has_paths=False,
     waits_for_receives=False,
+    disconnect="the peer disconnected, or a device refused a message",
     read_sink=Access.REMOTE_WRITE,
     private_data=dict.fromkeys(ROCE.private_data, (255, 255)),
     obstacle="a firewall may drop that TCP port",

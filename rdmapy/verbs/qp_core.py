@@ -18,6 +18,7 @@ from rdmapy.errors import ClosedError, VerbsError
 from rdmapy.verbs import requests
 from rdmapy.verbs.enums import DeviceEventType, Opcode, QPState, QPType
 from rdmapy.verbs.events import DeviceEvent
+from rdmapy.verbs.fabric import is_iwarp
 from rdmapy.verbs.failures import Health
 from rdmapy.verbs.handle import Handle, Rank, insist
 from rdmapy.verbs.tracker import Tracker
@@ -206,8 +207,9 @@ class QPCore:
         if self._halted:
             self.health.reason = self.health.reason or reason
             return
-        with contextlib.suppress(ClosedError, VerbsError):
-            if self.query().qp_state == QPState.ERROR:
+        with contextlib.suppress(ClosedError, VerbsError), self._context.handle as context:
+            # On iWARP every error is fatal, and Soft-iWARP on Linux 6.1 reports no state.
+            if is_iwarp(context.device) or self.query().qp_state == QPState.ERROR:
                 # Once more, because Soft-RoCE keeps the receives that came after the failure.
                 self.fail(reason)
 

@@ -27,6 +27,7 @@ async def pair(address, **server_options):
         )
 
 
+@pytest.mark.needs("atomics")
 @in_a_loop
 async def test_messages_reads_writes_and_atomics(rdma_address):
     client, server = await pair(rdma_address)
@@ -83,6 +84,7 @@ async def test_cancelling_receives_loses_no_message(rdma_address):
     assert received == list(range(40))
 
 
+@pytest.mark.needs("receiver_not_ready")
 @in_a_loop
 @pytest.mark.concurrency
 async def test_a_cancelled_send_keeps_its_buffer_until_it_is_delivered(rdma_address):
@@ -126,6 +128,7 @@ async def test_close_wakes_every_waiting_task(rdma_address):
     assert [type(error) for error in errors] == [rdmapy.ClosedError] * 3
 
 
+@pytest.mark.needs("manual_connection")
 @in_a_loop
 async def test_work_completion_queues_and_events_can_be_awaited(rdma_address):
     with rdmapy.open_device() as device, rdmapy.CMChannel() as channel:

@@ -41,6 +41,7 @@ def test_clients_share_a_budget_and_give_their_part_back(server):
         client.verify(6000)
 
 
+@pytest.mark.needs("remote_errors")
 def test_a_client_cannot_reach_the_memory_of_another(server):
     request = protocol.pack_request(64)
     with (

@@ -18,6 +18,7 @@ from rdmapy import (
     QueueFull,
     TimedOut,
 )
+from tests.support.capabilities import needing
 from tests.support.keys import assert_refused, invalidate_from_peer, is_resizable, read, write
 from tests.support.processes import wait_until
 from tests.support.resources import no_leaks
@@ -26,7 +27,7 @@ from tests.support.verbs import SOON, Task
 READ, WRITE = Access.REMOTE_READ, Access.REMOTE_WRITE
 
 
-@pytest.fixture(params=[True, False], ids=["windows", "registrations"])
+@pytest.fixture(params=[needing("windows", True), False], ids=["windows", "registrations"])
 def fast(rig, request):
     """Both ways of making keys, which promise the same."""
     pool = rig.keep(FastRegPool(rig.b, count=2, cache_objects=True, use_windows=request.param))
@@ -66,6 +67,7 @@ def test_a_live_key_does_not_reach_outside_its_range(rig, fast, kind, shift):
     assert data == bytes(16) + b"i" * 16 + bytes(32)
 
 
+@pytest.mark.needs("windows")
 def test_an_adapter_that_checks_ranges_maps_any_part_without_registering(rig, monkeypatch):
     monkeypatch.setattr("rdmapy.buffers.placement.checks_window_range", lambda pd: True)
     region = rig.buffer(range(64), Access.MW_BIND)
@@ -135,6 +137,7 @@ def test_read_only_memory_can_be_mapped_for_reading(rig, fast):
         assert read(rig, mapping.remote) == bytes(8)
 
 
+@pytest.mark.needs("atomics")
 def test_an_atomic_on_a_mapping_reaches_the_memory(rig, windows):
     counter = mmap.mmap(-1, 8)
     with windows.map(counter, Access.REMOTE_ATOMIC) as mapping:
@@ -142,6 +145,7 @@ def test_an_atomic_on_a_mapping_reaches_the_memory(rig, windows):
     assert memoryview(counter).cast("Q")[0] == 5
 
 
+@pytest.mark.needs("windows")
 def test_a_warm_pool_registers_nothing_and_gives_a_fresh_key_each_time(rig, windows):
     kinds = (bytearray(64), [b"a", b"b"], rig.buffer(64, Access.MW_BIND), rig.buffer(64))
     keys = []
@@ -155,6 +159,7 @@ def test_a_warm_pool_registers_nothing_and_gives_a_fresh_key_each_time(rig, wind
     assert rig.cq.poll() == []
 
 
+@pytest.mark.needs("windows")
 def test_the_peers_invalidation_is_recognised_and_its_window_is_reused(rig, windows):
     keys = []
     for _ in range(3):
@@ -173,6 +178,7 @@ def test_the_peers_invalidation_is_recognised_and_its_window_is_reused(rig, wind
     assert_refused(write, rig, remote, b"no")
 
 
+@pytest.mark.needs("windows")
 def test_a_reply_that_invalidates_another_key_is_a_protocol_error(rig, windows):
     with windows.map(b"one", READ) as one, windows.map(b"two", READ) as two:
         receive = invalidate_from_peer(rig, two.rkey).wait(timeout=SOON)
@@ -265,6 +271,7 @@ def test_a_full_pool_raises_or_waits(rig, windows, monkeypatch):
             assert read(rig, third.remote) == b"3"
 
 
+@pytest.mark.needs("windows")
 def test_a_bind_that_times_out_harms_neither_the_queue_pair_nor_the_memory(rig, windows):
     stuck = rig.b.post_send(rig.buffer(1))  # the peer has no receive
     for _ in range(8):
@@ -283,6 +290,7 @@ def test_a_bind_that_times_out_harms_neither_the_queue_pair_nor_the_memory(rig, 
     assert (first, windows.stats.in_use) == (b"newer", 0)
 
 
+@pytest.mark.needs("windows")
 def test_a_refused_or_failed_bind_loses_no_slot(rig):
     qp, _ = rig.pair(max_send_wr=1)
     with FastRegPool(qp, count=1, max_bytes=0) as fast:
@@ -298,6 +306,7 @@ def test_a_refused_or_failed_bind_loses_no_slot(rig):
         assert is_resizable(data)
 
 
+@pytest.mark.needs("datagrams")
 def test_bad_arguments_are_refused_and_lose_no_slot(rig, fast):
     data, closed = bytearray(8), rig.buffer(8)
     bare = rig.keep(rig.pd.register_address(rig.buffer(8).address, 8))

@@ -80,7 +80,7 @@ def test_bad_arguments_are_named(rdma_address):
         (ValueError, "host", ("", 7471), {}),
         (ValueError, "recv_depth", (rdma_address, 7471), {"recv_depth": 0}),
         (TypeError, "pd", (rdma_address, 7471), {"pd": 1}),
-        (ValueError, "at most 56", (rdma_address, 7471), {"private_data": bytes(57)}),
+        (ValueError, "at most (56|255)", (rdma_address, 7471), {"private_data": bytes(256)}),
     ):
         with pytest.raises(kind, match=words):
             rdmapy.connect(*arguments, **options)

@@ -35,6 +35,7 @@ def test_a_long_message_needs_only_a_large_enough_receive(rdma_address):
         assert near._buffers._cache.stats.hits == 1
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_private_data_crosses_both_ways_with_its_padding(rdma_address):
     options = {"client": {"private_data": b"v1\0"}, "server": {"private_data": b"w" * 196}}
     with connected(rdma_address, **options) as (client, server):
@@ -68,6 +69,7 @@ def test_registered_buffers_are_used_in_place(rdma_pair):
     assert server.recv(timeout=WAIT) == b"datadata"
 
 
+@pytest.mark.needs("atomics")
 def test_atomics_return_the_old_value(rdma_pair):
     client, server = rdma_pair
     with server.pd.allocate(8, Access.REMOTE_ATOMIC) as counter:
@@ -78,6 +80,7 @@ def test_atomics_return_the_old_value(rdma_pair):
         assert int.from_bytes(counter.view, sys.byteorder) == 100
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_slow_receiver_holds_the_sender_back_and_loses_nothing(rdma_address):
     with connected(rdma_address, server={"recv_depth": 2}) as (client, server):
         client.send(b"0")
@@ -88,6 +91,7 @@ def test_a_slow_receiver_holds_the_sender_back_and_loses_nothing(rdma_address):
         assert client.qp.query().min_rnr_timer == server.qp.query().min_rnr_timer == 12
 
 
+@pytest.mark.needs("receiver_not_ready")
 @pytest.mark.concurrency
 def test_threads_share_a_connection_without_loss(rdma_address):
     with connected(rdma_address, server={"recv_depth": 4}) as (client, server):
@@ -124,6 +128,7 @@ def test_what_arrived_before_a_disconnect_is_handed_over(rdma_pair):
             server.recv()
 
 
+@pytest.mark.needs("remote_errors")
 def test_an_oversize_message_ends_the_connection_at_both_ends(rdma_pair):
     client, server = rdma_pair
     with pytest.raises(rdmapy.CompletionError, match="receive buffer") as caught:
@@ -133,6 +138,7 @@ def test_an_oversize_message_ends_the_connection_at_both_ends(rdma_pair):
         server.recv(timeout=WAIT)
 
 
+@pytest.mark.needs("remote_errors")
 def test_a_refused_read_names_its_status_and_the_peer_hears(rdma_pair):
     client, server = rdma_pair
     with server.pd.allocate(64) as private, pytest.raises(rdmapy.CompletionError) as caught:
@@ -142,6 +148,7 @@ def test_a_refused_read_names_its_status_and_the_peer_hears(rdma_pair):
         server.recv(timeout=WAIT)
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_giving_up_on_the_callers_memory_takes_it_from_the_device(rdma_address):
     with connected(rdma_address, server={"recv_depth": 1}) as (client, server):
         theirs = server.pd.register(b"x" * 100_000, Access.REMOTE_READ)
@@ -158,6 +165,7 @@ def test_giving_up_on_the_callers_memory_takes_it_from_the_device(rdma_address):
         assert not client.connected
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_killed_peer_ends_a_blocked_receive_and_a_blocked_send(rdma_address):
     with rdmapy.listen(rdma_address, 0) as listener:
 

@@ -63,6 +63,7 @@ def receive_all(end):
     assert [len(work.wait(timeout=WAIT).data) for work in end.receives] == [SIZE] * MESSAGES
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_ucmatose_serves_us(channel, rdma_address):
     port = unused_port(rdma_address)
     with background(["ucmatose", "-b", rdma_address, "-p", str(port)]) as server:
@@ -97,6 +98,7 @@ def test_we_serve_ucmatose(channel, rdma_address):
         assert client.wait(WAIT) == 0
 
 
+@pytest.mark.needs("datagrams")
 def test_udaddy_serves_us(channel, rdma_address):
     with background(["udaddy", "-b", rdma_address]) as server:
         wait_for_listener(UDADDY_PORT)
@@ -111,6 +113,7 @@ def test_udaddy_serves_us(channel, rdma_address):
         assert server.wait(WAIT) == 0
 
 
+@pytest.mark.needs("datagrams")
 def test_we_serve_udaddy(channel, rdma_address):
     with (
         listening(channel, rdma_address, UDADDY_PORT, datagram=True),
@@ -130,6 +133,7 @@ def test_we_serve_udaddy(channel, rdma_address):
         assert client.wait(WAIT) == 0
 
 
+@pytest.mark.needs("datagrams")
 def test_a_rejected_look_up_is_a_rejection_though_it_comes_as_unreachable(channel, rdma_address):
     with (
         listening(channel, rdma_address, datagram=True) as listener,
@@ -146,12 +150,14 @@ def test_a_rejected_look_up_is_a_rejection_though_it_comes_as_unreachable(channe
     assert event.error.private_data.startswith(b"not now")
 
 
+@pytest.mark.needs("datagrams")
 def test_a_look_up_with_no_listener_says_so(channel, rdma_address):
     with resolved(channel, rdma_address, 7301, datagram=True) as client:
         client.connect()
         assert "nothing listens" in str(expect(channel, CMEventType.UNREACHABLE).error)
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_client_rejects_a_reply(channel, rdma_address):
     with (
         rdmapy.listen(rdma_address, 0) as listener,
@@ -165,6 +171,7 @@ def test_a_client_rejects_a_reply(channel, rdma_address):
         assert accepting.exception(WAIT).private_data.startswith(b"only v1")
 
 
+@pytest.mark.needs("datagrams")
 def test_joining_a_group_tells_where_to_send(channel, rdma_address):
     with channel.create_id(datagram=True) as cm_id:
         cm_id.bind(rdma_address)

@@ -36,6 +36,7 @@ def test_an_interface_or_a_device_stands_for_its_best_address(rdma_device):
         rdmapy.connect(HERE, 1, source="lo")
 
 
+@pytest.mark.needs("datagrams")
 @pytest.mark.lab_only
 def test_an_interface_is_the_source_of_datagrams_and_plain_queue_pairs(rdma_device):
     link_local = str(rdma_device.port().gids[0])
@@ -75,6 +76,7 @@ def test_debian_s_loopback_line_is_passed_over_everywhere():
     in_child(check)
 
 
+@pytest.mark.needs("roce")
 def test_a_silent_first_address_costs_a_share_of_the_timeout(rdma_link):
     def check():
         first = f"precedence ::ffff:{rdma_link.b.address}/128 100\nprecedence ::/0 40\n"
@@ -116,6 +118,7 @@ def test_listening_on_a_name_has_a_timeout(monkeypatch):
         channel.create_id().bind("slow", timeout=0.05)
 
 
+@pytest.mark.needs("roce")
 @pytest.mark.lab_only
 def test_a_pod_announces_its_own_gid(rdma_device):
     def check():

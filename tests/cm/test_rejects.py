@@ -33,6 +33,7 @@ def rejection_of(*address, **options):
     return caught.value
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_no_listener_is_reason_8(rdma_address):
     port = unused_port(rdma_address)
     error = rejection_of(rdma_address, port)
@@ -43,6 +44,7 @@ def test_no_listener_is_reason_8(rdma_address):
     assert "nothing listens" in str(error)
 
 
+@pytest.mark.needs("infiniband_cm")
 @pytest.mark.parametrize(("mode", "reason"), [("refuse", 28), ("refuse-ece", 35)])
 def test_a_c_servers_reject_brings_its_reason_and_data(rdma_address, mode, reason):
     address = rdma_address, unused_port(rdma_address)
@@ -54,6 +56,7 @@ def test_a_c_servers_reject_brings_its_reason_and_data(rdma_address, mode, reaso
     assert not error.retryable
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_protocol_decodes_its_own_reject_data(listener):
     class Busy(rdmapy.ConnectionRejected):
         @classmethod
@@ -67,6 +70,7 @@ def test_a_protocol_decodes_its_own_reject_data(listener):
     assert (type(error), error.retry_after, error.reason) == (Busy, 7, 28)
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_c_client_gets_our_reject_data(listener):
     with background(peer("call", listener.address)) as client:
         request = listener.get_request(timeout=WAIT)
@@ -80,6 +84,7 @@ def test_a_c_client_gets_our_reject_data(listener):
         request.accept()
 
 
+@pytest.mark.needs("infiniband_cm")
 @pytest.mark.concurrency
 def test_a_dropped_request_is_rejected(listener):
     with in_thread(rejection_of, *listener.address) as connecting:
@@ -87,6 +92,7 @@ def test_a_dropped_request_is_rejected(listener):
         assert connecting.result(WAIT).reason == RejectReason.CONSUMER_DEFINED
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_closing_a_listener_rejects_those_who_wait(listener):
     with in_thread(rejection_of, *listener.address) as connecting:
         wait_until(lambda: listener._backlog.requests)
@@ -94,6 +100,7 @@ def test_closing_a_listener_rejects_those_who_wait(listener):
         assert connecting.result(WAIT).reason == RejectReason.CONSUMER_DEFINED
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_request_beyond_the_backlog_is_rejected(rdma_address):
     with (
         rdmapy.listen(rdma_address, 0, backlog=1) as listener,
@@ -103,6 +110,7 @@ def test_a_request_beyond_the_backlog_is_rejected(rdma_address):
         assert run(peer("call", listener.address)).stdout.startswith("RDMA_CM_EVENT_REJECTED 28")
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_server_hears_that_its_reply_was_rejected(listener):
     with (
         background(peer("refuse-reply", listener.address, "not you")),
@@ -112,6 +120,7 @@ def test_a_server_hears_that_its_reply_was_rejected(listener):
     assert caught.value.reason == RejectReason.CONSUMER_DEFINED
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_server_hears_that_a_client_gave_up(listener):
     with background(peer("give-up", listener.address), stdin=subprocess.PIPE) as client:
         request = listener.get_request(timeout=WAIT)
@@ -122,6 +131,7 @@ def test_a_server_hears_that_a_client_gave_up(listener):
     assert caught.value.reason == RejectReason.TIMEOUT
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_server_hears_of_a_client_that_gives_up_just_before_the_reply(listener, monkeypatch):
     make_ready = rdmapy.CMId._make_qp_ready
 
@@ -137,6 +147,7 @@ def test_a_server_hears_of_a_client_that_gives_up_just_before_the_reply(listener
             request.accept(timeout=WAIT)
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_accept_gets_past_clients_that_left_or_never_confirm(listener):
     with pytest.raises(TimeoutError, match="did not answer"):
         rdmapy.connect(*listener.address, timeout=1)
@@ -166,6 +177,7 @@ def test_a_timeout_during_the_handshake_loses_no_client(listener):
         assert server.peer == client.address
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_connect_waits_for_a_listener_when_asked(rdma_address):
     port = unused_port(rdma_address)
     assert rejection_of(rdma_address, port, wait_for_listener=True, timeout=1).reason == 8
@@ -179,6 +191,7 @@ def test_connect_waits_for_a_listener_when_asked(rdma_address):
             assert client.connected
 
 
+@pytest.mark.needs("infiniband_cm")
 @pytest.mark.lab_only
 def test_connect_tries_again_after_a_stale_connection(listener, caplog):
     with rdmapy.CMChannel() as channel:
@@ -200,6 +213,7 @@ def test_connect_tries_again_after_a_stale_connection(listener, caplog):
     assert "rejected, status 10" in caplog.text
 
 
+@pytest.mark.needs("infiniband_cm")
 @pytest.mark.lab_only
 def test_a_server_without_memory_for_buffers_rejects_and_leaks_nothing(rdma_address):
     address = rdma_address, unused_port(rdma_address)

@@ -16,7 +16,7 @@ from tests.support.processes import NOBODY, run, run_python, wait_until
 from tests.support.resources import no_leaks, resource_counts
 
 # A real adapter would refuse, or enforce, the indexes of a table that is not its own.
-pytestmark = pytest.mark.lab_only
+pytestmark = [pytest.mark.lab_only, pytest.mark.needs("gsi")]
 
 
 def wide_table():

@@ -7,6 +7,8 @@ from rdmapy import gsi
 from rdmapy.ping.gsi import GsiProbe
 from tests.support.resources import no_leaks
 
+pytestmark = pytest.mark.needs("gsi")
+
 
 def test_a_probe_times_the_round_trip_and_outlives_a_loss(rdma_link):
     with no_leaks(), GsiProbe(rdma_link.b.address, timeout=10) as probe:

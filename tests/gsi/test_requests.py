@@ -14,6 +14,8 @@ from rdmapy import gsi
 from tests.support.gsi import GET, numbered, response_to
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.needs("gsi")
+
 
 @pytest.fixture
 def background():

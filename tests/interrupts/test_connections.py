@@ -60,6 +60,7 @@ def test_an_interrupted_send_arrives_whole_or_not_at_all(rdma_pair, size):
         assert got == expected or (interrupted and got == [following])
 
 
+@pytest.mark.needs("atomics")
 def test_copied_reads_writes_and_atomics_keep_the_connection(rdma_pair):
     client, server = rdma_pair
     with server.pd.allocate(64, EVERYTHING) as far:

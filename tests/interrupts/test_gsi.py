@@ -16,6 +16,7 @@ from tests.support.interrupts import INTERRUPTED, Alarm, Sweep, real_alarms
 from tests.support.resources import no_leaks
 
 pytestmark = [
+    pytest.mark.needs("gsi"),
     pytest.mark.lab_only,
     # What is interrupted on its way to its owner is closed by its finalizer.
     pytest.mark.filterwarnings("ignore::ResourceWarning"),

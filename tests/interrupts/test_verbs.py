@@ -9,10 +9,12 @@ import pytest
 
 import rdmapy
 from rdmapy import Access, DeviceEvent, DeviceEventType, QPType
+from tests.support.capabilities import needing
 from tests.support.interrupts import INTERRUPTED, Sweep, real_alarms
 from tests.support.resources import no_leaks
 from tests.support.verbs import SOON, Rig, gather, wrong_key
 
+NEEDS = {"queue pair": ["datagrams"], "address handle": ["datagrams"], "window": ["windows"]}
 CONSTRUCTORS = {
     "device": lambda rig: rdmapy.open_device(rig.device.name),
     "domain": lambda rig: rig.device.create_pd(),
@@ -31,7 +33,13 @@ def descriptors():
 
 
 @pytest.mark.lab_only
-@pytest.mark.parametrize("make", CONSTRUCTORS.values(), ids=CONSTRUCTORS)
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(make, id=name, marks=pytest.mark.needs(*NEEDS.get(name, ())))
+        for name, make in CONSTRUCTORS.items()
+    ],
+)
 def test_an_interrupted_constructor_or_close_leaves_nothing_behind(rig, make, caplog):
     make(rig).close()
     gc.collect()
@@ -70,7 +78,9 @@ def test_an_interrupted_registration_lets_go_of_the_memory(rig):
 
 
 @pytest.mark.parametrize("way", ["poll", "cq.wait", "work.wait"])
-@pytest.mark.parametrize("fails", [False, True], ids=["success", "failure"])
+@pytest.mark.parametrize(
+    "fails", [False, needing("remote_errors", True)], ids=["success", "failure"]
+)
 def test_each_completion_is_reported_exactly_once(rig, way, fails):
     buffer, qp = rig.buffer(8), rig.a
     remote = wrong_key(buffer) if fails else buffer.remote
@@ -117,6 +127,7 @@ def test_no_device_event_is_lost(rig):
         rig.device.get_event(timeout=0)
 
 
+@pytest.mark.needs("windows")
 def test_a_window_is_never_left_open_unawares(rig):
     """After an interrupted bind, the window is closed or can be bound: the key works or is dead."""
     source = rig.buffer(b"new")
@@ -137,6 +148,7 @@ def test_a_window_is_never_left_open_unawares(rig):
         rig.cq.poll()
 
 
+@pytest.mark.needs("windows")
 def test_an_interrupted_invalidation_is_posted_at_most_once(rig):
     memory, window = rig.buffer(8, Access.MW_BIND), rig.keep(rig.pd.create_window())
     for attempt in Sweep():
@@ -200,6 +212,7 @@ def test_a_mapping_gives_back_its_slot_and_its_memory(rig, use_windows, bounced)
             let_go(segments)
 
 
+@pytest.mark.needs("manual_connection")
 def test_an_interrupted_reset_has_flushed_the_work_or_changed_nothing(rig):
     buffer = rig.buffer(8)
     for attempt in Sweep():
@@ -213,6 +226,7 @@ def test_an_interrupted_reset_has_flushed_the_work_or_changed_nothing(rig):
                 qp.post_write(buffer, buffer.remote).wait(timeout=SOON)
 
 
+@pytest.mark.needs("manual_connection")
 def test_an_interrupted_connect_has_finished_or_can_be_repeated(rig):
     buffer = rig.buffer(8)
     for attempt in Sweep(skip="_base"):
@@ -237,6 +251,7 @@ def test_real_alarms_lose_no_completion_and_no_pooled_buffer(rig):
     assert interrupts
 
 
+@pytest.mark.needs("windows")
 def test_an_invalidation_does_not_hold_the_memory_of_its_window(rig):
     pool = rdmapy.BufferPool(rig.pd, size=8, count=1, access=Access.MW_BIND)
     with pool, rig.pd.create_window() as window:

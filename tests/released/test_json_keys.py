@@ -53,12 +53,14 @@ def test_without_rdma_core(tmp_path, command):
     check_keys(f"{command}, no rdma-core", done.stdout)
 
 
+@pytest.mark.needs("infiniband_cm")
 @pytest.mark.lab_only
 def test_devices_and_doctor(rdma_address):
     check("devices")
     check("doctor", rdma_address)
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_ping(rdma_address):
     check("ping", "-c", 1, "-I", rdma_address)
     check("ping, sweep", "--sweep", "-c", 1, "-I", rdma_address)
@@ -68,6 +70,7 @@ def test_ping(rdma_address):
     check("ping, sweep rejected", "--sweep", "-p", free_port(), rdma_address, status=1)
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_bench(rdma_address):
     check("bench", "-s", 64, "-t", 0.001, "-I", rdma_address)
     check("bench, rejected", "-p", free_port(), rdma_address, status=1)
@@ -84,6 +87,7 @@ def test_the_summary_of_a_server(rdma_address, command):
         check_keys(f"{command}, server", server.communicate(timeout=20)[0])
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_nvme_host_commands(scripted_target):
     where = ("-a", scripted_target.address, "-s", scripted_target.port)
     named = (*where, "-n", scripted_target.subsystem)

@@ -2,23 +2,25 @@
 
 from pathlib import Path
 
+import pytest
+
 import rdmapy
 from rdmapy.lab import features, guest
 
 _IWARP_NODE = 4  # an RNIC, in the kernel's words
 
 
-def _is_iwarp(device):
+def is_iwarp(device):
     node_type = Path(f"/sys/class/infiniband/{device.name}/node_type").read_text()
     return int(node_type.partition(":")[0]) == _IWARP_NODE
 
 
 def _has_infiniband_transport(device):
-    return not _is_iwarp(device)
+    return not is_iwarp(device)
 
 
 def _is_roce(device):
-    return not _is_iwarp(device) and device.port().link_layer == rdmapy.LinkLayer.ETHERNET
+    return not is_iwarp(device) and device.port().link_layer == rdmapy.LinkLayer.ETHERNET
 
 
 def _makes_queue_pairs(device, kind):
@@ -45,16 +47,18 @@ CAPABILITIES = {
     "unreliable_connections": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UC),
     "atomics": lambda device: device.limits.has_atomics,
     "windows": lambda device: device.limits.has_windows,
+    "scattered_reads": lambda device: device.limits.max_read_sge > 1,
     "multicast": lambda device: device.limits.max_multicast_groups > 0,
     "shared_receives": lambda device: device.limits.max_srq_wr > 0,
     # No flag tells of these. InfiniBand's transport, which RoCE shares, has them, and iWARP's not.
     "immediate_data": _has_infiniband_transport,
     "receiver_not_ready": _has_infiniband_transport,  # a send waits for a receive to be posted
+    "remote_errors": _has_infiniband_transport,  # a request completes with the peer's verdict
     "manual_connection": _has_infiniband_transport,  # `QueuePair.connect`, with no CM
     "infiniband_cm": _has_infiniband_transport,  # its messages, reject reasons and timers
     "gsi": _has_infiniband_transport,
     "roce": _is_roce,
-    "iwarp": _is_iwarp,
+    "iwarp": is_iwarp,
     **{name: _in_the_lab(found) for name, found in KERNEL_CAPABILITIES.items()},
 }
 
@@ -64,3 +68,8 @@ def lacking(names, device_name=None):
     default = guest.own_device() if guest.inside() else None
     with rdmapy.open_device(device_name or default) as device:
         return {name for name in names if not CAPABILITIES[name](device)}
+
+
+def needing(capability, value, **options):
+    """A test's parameter that only some devices can take."""
+    return pytest.param(value, marks=pytest.mark.needs(capability), **options)

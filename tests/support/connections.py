@@ -7,6 +7,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import rdmapy
+from tests.support.capabilities import lacking
 
 WAIT = 20
 
@@ -28,6 +29,11 @@ def connected(address, *, client=None, server=None):
         accepting.result() as far,
     ):
         yield near, far
+
+
+def reason(number):
+    """What a reject with this reason has on the tests' device. iWARP has no reasons."""
+    return None if lacking(["infiniband_cm"]) else number
 
 
 def unused_port(address):

@@ -66,6 +66,10 @@ def interrupted(point, call, kind=Alarm, *, instead=None):
     return calls >= point, result
 
 
+def _folders(parts):
+    return tuple(f"{PACKAGE}/{part}" for part in ([parts] if type(parts) is str else parts))
+
+
 class Sweep:
     """Interrupts a call at each point in the library that it passes, one point an attempt.
 
@@ -82,8 +86,7 @@ class Sweep:
     """
 
     def __init__(self, *, handler=None, only="", skip=(), kinds=(KeyboardInterrupt, TimeoutError)):
-        self._only = f"{PACKAGE}/{only}"
-        self._skip = tuple(f"{PACKAGE}/{part}" for part in ([skip] if type(skip) is str else skip))
+        self._only, self._skip = _folders(only), _folders(skip)
         self._seen, self._found_new, self._interrupted = set(), True, False
         self._kinds = itertools.cycle(kinds)
         self._handler = handler

@@ -2,7 +2,9 @@
 
 import pytest
 
-from rdmapy import CompletionError, CompletionStatus
+from rdmapy import CompletionError, Read, Write
+from rdmapy import CompletionStatus as Status
+from tests.support.capabilities import is_iwarp
 from tests.support.verbs import SOON
 
 
@@ -13,14 +15,19 @@ def read(rig, remote):
 
 def write(rig, remote, data):
     with rig.pd.register(data) as local:
-        rig.a.post_write(local, remote).wait(timeout=SOON)
+        requests = [Write(local, remote)]
+        if is_iwarp(rig.device):  # there a write is done once it is sent, but a read is answered
+            requests.append(Read(rig.buffer(1), rig.buffer(1).remote))
+        rig.a.prepare(requests).post().wait(timeout=SOON)
 
 
-def assert_refused(attempt, *arguments):
+def assert_refused(attempt, rig, *arguments):
     """This is the last use of the pair, which a refusal stops."""
     with pytest.raises(CompletionError) as caught:
-        attempt(*arguments)
-    assert caught.value.status == CompletionStatus.REMOTE_ACCESS_ERROR
+        attempt(rig, *arguments)
+    # An iWARP peer just ends the connection.
+    on_iwarp = is_iwarp(rig.device)
+    assert caught.value.status == (Status.FLUSHED if on_iwarp else Status.REMOTE_ACCESS_ERROR)
 
 
 def invalidate_from_peer(rig, rkey):

@@ -5,6 +5,8 @@ import contextlib
 import json
 import time
 
+from rdmapy.lab import guest
+from rdmapy.verbs.context import SOFT_IWARP_COVER
 from tests.support.processes import run, wait_until
 
 KINDS = ("pd", "cq", "qp", "mr", "cm_id", "srq")
@@ -15,6 +17,9 @@ def resource_counts():
     totals = collections.Counter()
     for device in json.loads(run(["rdma", "-j", "resource", "show"], check=True).stdout):
         totals.update({kind: device.get(kind, 0) for kind in KINDS})
+    if guest.provider() == "siw":  # there an open device has one of its own, and is not counted
+        queues = json.loads(run(["rdma", "-j", "resource", "show", "cq"], check=True).stdout)
+        totals["cq"] -= sum(queue["cqe"] == SOFT_IWARP_COVER for queue in queues)
     return dict(totals)
 
 
@@ -23,7 +28,7 @@ def no_leaks():
     """Fail if the block leaves more objects than it found. The kernel frees some a little late."""
     before = resource_counts()
     yield
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + 15  # Soft-iWARP holds an unanswered request for 10 s
     while leaked := {k: n - before[k] for k, n in resource_counts().items() if n > before[k]}:
         assert time.monotonic() < deadline, f"leaked {leaked}"
         time.sleep(0.05)

@@ -9,12 +9,16 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 
 import rdmapy
-from rdmapy import Access, QPType
+from rdmapy import Access, CMEventType, QPType
+from rdmapy.verbs.handle import quiet
+from tests.support.capabilities import is_iwarp
 
 EVERYTHING = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 SOON = 10  # seconds, for what ought to take milliseconds
+_cm_ids = weakref.WeakKeyDictionary()
 
 
 class Rig:
@@ -60,10 +64,37 @@ class Rig:
 
 
 def connect(a, b, **options):
+    if is_iwarp(a.pd.device):
+        return _connect_through_the_cm(a, b)
     # An emulated CPU can stall for longer than the usual half second of retries.
     options.setdefault("ack_timeout", 18)
     a.connect(b.endpoint, **options)
     b.connect(a.endpoint, **options)
+    return a, b
+
+
+def _connect_through_the_cm(a, b):
+    def expect(kind):
+        event = channel.get_event(timeout=SOON)
+        assert event.type == kind, event
+        return event
+
+    channel = quiet(rdmapy.CMChannel())
+    client = quiet(channel.create_id())
+    with channel.create_id() as listener:
+        listener.bind(rdmapy.local_addresses()[0], 0)
+        listener.listen()
+        client.resolve_address(*listener.address)
+        expect(CMEventType.ADDRESS_RESOLVED)
+        client.resolve_route()
+        expect(CMEventType.ROUTE_RESOLVED)
+        client.connect(a)
+        server = quiet(expect(CMEventType.CONNECT_REQUEST).id)
+        server.accept(b)
+        expect(CMEventType.ESTABLISHED)
+        expect(CMEventType.ESTABLISHED)
+    # Closing an id ends its connection, so the ids last as long as either queue pair.
+    _cm_ids[a] = _cm_ids[b] = client, server
     return a, b
 
 

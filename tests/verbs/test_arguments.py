@@ -69,6 +69,7 @@ def calls(rig):
     yield modify, {}
 
 
+@pytest.mark.needs("datagrams")
 @forked
 def test_a_wrong_argument_is_a_type_error_or_a_value_error(rig):
     surprises = []

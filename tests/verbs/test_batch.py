@@ -17,6 +17,7 @@ from rdmapy import (
 from tests.support.verbs import SOON, gather, wrong_key
 
 
+@pytest.mark.needs("immediate_data")
 def test_a_batch_runs_in_order_and_sees_new_contents_each_time(rig):
     source, far, echo, inbox = (rig.buffer(4) for _ in range(4))
     requests = [
@@ -44,6 +45,7 @@ def test_poll_reports_a_batch_once(rig):
     assert rig.cq.poll() == []
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_batch_in_flight_cannot_be_posted_again(rig):
     batch = rig.a.prepare([Send(rig.buffer(4))]).post()
     with pytest.raises(QueueFull, match="still in flight"):
@@ -52,6 +54,7 @@ def test_a_batch_in_flight_cannot_be_posted_again(rig):
     assert batch.wait(timeout=SOON).status == CompletionStatus.SUCCESS
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_batch_without_room_posts_nothing(rig):
     a, b = rig.pair(max_send_wr=4)
     source, target = rig.buffer(b"x"), rig.buffer(1)
@@ -67,6 +70,7 @@ def test_a_batch_without_room_posts_nothing(rig):
     assert target.view == b"x"
 
 
+@pytest.mark.needs("remote_errors")
 def test_a_failed_batch_names_the_request_at_fault(rig):
     source, target = rig.buffer(b"abc"), rig.buffer(3)
     good = Write(source[:1], target.remote)
@@ -79,6 +83,7 @@ def test_a_failed_batch_names_the_request_at_fault(rig):
         batch.post().wait(timeout=SOON)
 
 
+@pytest.mark.needs("datagrams")
 def test_a_batch_keeps_its_address_handle(rig):
     a, b = rig.qp(QPType.UD), rig.qp(QPType.UD)
     to = Destination(rig.pd.create_address_handle(b.endpoint.path), b.number, b.endpoint.qkey)

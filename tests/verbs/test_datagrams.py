@@ -14,6 +14,8 @@ from rdmapy import (
 from tests.support.resources import no_leaks
 from tests.support.verbs import SOON
 
+pytestmark = pytest.mark.needs("datagrams")
+
 ALL_NODES = "ff02::1"  # every interface is in this group, so Soft-RoCE needs no join
 
 

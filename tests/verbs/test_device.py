@@ -28,10 +28,11 @@ def test_a_device_is_described_as_ibv_devinfo_describes_it(rdma_device):
     assert f"PORT_{port.state.name}" == facts["state"]
     assert port.link_layer.name == facts["link_layer"].upper()
     sysfs = Path("/sys/class/infiniband", rdma_device.name, "ports/1")
-    assert port.pkeys[0] == int((sysfs / "pkeys/0").read_text(), 16)
+    assert port.pkeys[:1] == tuple(int(key.read_text(), 16) for key in sysfs.glob("pkeys/0"))
     assert port.rate_gbps == float((sysfs / "rate").read_text().split()[0])
 
 
+@pytest.mark.needs("roce")
 @pytest.mark.lab_only
 def test_an_endpoint_prefers_the_ipv4_address(rig, rdma_address):
     port, endpoint = rig.device.port(), rig.qp().endpoint
@@ -55,6 +56,7 @@ def test_closing_a_device_spares_what_was_made_through_another(rig):
     assert received.wait(timeout=SOON).done
 
 
+@pytest.mark.needs("roce")
 def test_port_events_arrive_while_the_program_waits(rdma_link):
     def await_event(kind):
         while (event := device.get_event(timeout=SOON)).type != kind:

@@ -18,6 +18,7 @@ def failure_of(work):
     return caught.value
 
 
+@pytest.mark.needs("remote_errors")
 def test_a_failure_names_its_status_its_request_and_the_likely_cause(rig):
     buffer = rig.buffer(64, Access.REMOTE_READ)
     error = failure_of(rig.a.post_write(buffer, buffer.remote))
@@ -32,6 +33,7 @@ def test_a_failure_names_its_status_its_request_and_the_likely_cause(rig):
     assert pickle.loads(pickle.dumps(error)).status == Status.REMOTE_ACCESS_ERROR
 
 
+@pytest.mark.needs("remote_errors")
 def test_a_flush_leads_with_the_error_that_caused_it(rig):
     a, _ = rig.pair(recv_cq=rig.keep(rig.device.create_cq(4)))
     buffer = rig.buffer(8)
@@ -46,6 +48,7 @@ def test_a_flush_leads_with_the_error_that_caused_it(rig):
     assert rig.cq.poll() == [bad]
 
 
+@pytest.mark.needs("remote_errors")
 def test_a_receive_that_was_posted_before_the_failure_was_noticed_is_flushed(rig):
     buffer = rig.buffer(8)
     rig.a.post_write(buffer, wrong_key(buffer))
@@ -53,6 +56,7 @@ def test_a_receive_that_was_posted_before_the_failure_was_noticed_is_flushed(rig
     assert failure_of(rig.a.post_recv(buffer)).status == Status.FLUSHED
 
 
+@pytest.mark.needs("remote_errors")
 def test_poll_reports_the_real_error_ahead_of_the_flushes(rig):
     buffer = rig.buffer(8)
     rig.a.post_write(buffer, buffer.remote)
@@ -63,6 +67,7 @@ def test_poll_reports_the_real_error_ahead_of_the_flushes(rig):
     assert [work.status for work in gather(rig.cq, 4)] == [0, Status.REMOTE_ACCESS_ERROR, 5, 5]
 
 
+@pytest.mark.needs("remote_errors")
 def test_the_real_error_comes_first_even_if_the_failure_was_known_before_it(rig):
     buffer = rig.buffer(8)
     rig.a.post_write(buffer, wrong_key(buffer))
@@ -73,6 +78,7 @@ def test_the_real_error_comes_first_even_if_the_failure_was_known_before_it(rig)
     assert [work.status for work in gather(rig.cq, 2)] == [Status.REMOTE_ACCESS_ERROR, 5]
 
 
+@pytest.mark.needs("remote_errors")
 def test_an_oversize_message_is_explained_at_both_ends(rig):
     inbox = rig.buffer(64)
     received, sent = rig.b.post_recv(inbox[:8]), rig.a.post_send(rig.buffer(b"x" * 64))
@@ -82,6 +88,7 @@ def test_an_oversize_message_is_explained_at_both_ends(rig):
     assert inbox.view[8:] == bytes(56)
 
 
+@pytest.mark.needs("manual_connection")
 def test_a_peer_without_a_receive_is_named_when_retries_are_limited(rig):
     a, _ = connect(rig.qp(), rig.qp(), rnr_retry=1)
     error = failure_of(a.post_send([]))
@@ -89,6 +96,7 @@ def test_a_peer_without_a_receive_is_named_when_retries_are_limited(rig):
     assert "no receive posted" in str(error)
 
 
+@pytest.mark.needs("manual_connection")
 def test_a_silent_peer_is_found_by_default_and_named(rig):
     a, never_connected = rig.qp(), rig.qp()
     a.connect(never_connected.endpoint)
@@ -97,6 +105,7 @@ def test_a_silent_peer_is_found_by_default_and_named(rig):
     assert "did not answer" in str(error)
 
 
+@pytest.mark.needs("receiver_not_ready")
 @pytest.mark.parametrize(
     ("state", "words"), [(QPState.ERROR, "moved to the error state"), (QPState.RESET, "was reset")]
 )
@@ -109,6 +118,7 @@ def test_a_flush_says_that_the_program_asked_for_it(rig, state, words):
         assert words in str(error)
 
 
+@pytest.mark.needs("manual_connection")
 def test_a_read_is_refused_if_the_peer_serves_none(rig):
     a, b = rig.qp(), rig.qp()
     a.connect(dataclasses.replace(b.endpoint, read_depth=0))

@@ -65,6 +65,7 @@ def test_traffic_goes_on_while_children_come_and_go(rig):
         assert task.result() > 0
 
 
+@pytest.mark.needs("manual_connection")
 def test_a_child_opens_the_device_anew_and_talks_to_its_parent(rig):
     inbox = rig.buffer(8)
     qp = rig.qp()

@@ -70,6 +70,7 @@ def leak_checked(scenario, name):
         assert descriptors() == before
 
 
+@pytest.mark.needs("datagrams")
 def test_objects_close_in_every_order(rdma_device):
     def scenario(name):
         shuffled = (random.Random(seed).sample(range(7), 7) for seed in range(20))
@@ -87,6 +88,7 @@ def test_objects_close_in_every_order(rdma_device):
     in_child(leak_checked, scenario, rdma_device.name)
 
 
+@pytest.mark.needs("datagrams")
 def test_objects_are_dropped_in_any_order_with_a_warning(rdma_device):
     def scenario(name):
         for seed in range(12):
@@ -99,6 +101,7 @@ def test_objects_are_dropped_in_any_order_with_a_warning(rdma_device):
     in_child(leak_checked, scenario, rdma_device.name)
 
 
+@pytest.mark.needs("datagrams")
 def test_cycles_are_collected_even_through_work_in_flight(rdma_device):
     def scenario(name):
         warnings.simplefilter("ignore", ResourceWarning)
@@ -127,6 +130,7 @@ def test_a_child_keeps_its_dropped_parents_working(rig):
     assert received.wait(timeout=SOON).data == b"alive"
 
 
+@pytest.mark.needs("datagrams")
 def test_a_parent_destroys_its_children_at_once(rdma_device):
     before = resource_counts()
     objects, work = one_of_each(rdma_device.name)
@@ -139,6 +143,7 @@ def test_a_parent_destroys_its_children_at_once(rdma_device):
     assert all(after[kind] <= before[kind] for kind in before)
 
 
+@pytest.mark.needs("datagrams")
 @forked
 def test_every_method_and_property_raises_after_close(rig):
     objects, work = one_of_each(rig.device.name)
@@ -178,6 +183,7 @@ def test_every_method_and_property_raises_after_close(rig):
             call()
 
 
+@pytest.mark.needs("immediate_data")
 @forked
 def test_work_that_succeeds_fails_or_is_refused_leaves_no_object_behind(rig):
     buffer, (failed, _) = rig.buffer(8), rig.pair()
@@ -211,6 +217,7 @@ def test_objects_cannot_be_copied(rig):
             copy.copy(original)
 
 
+@pytest.mark.needs("manual_connection")
 def test_the_interpreter_exits_cleanly_from_the_midst_of_everything(rdma_device):
     script = """
         import os, sys, threading, time, warnings

@@ -161,6 +161,7 @@ def test_closing_a_queue_pair_lets_go_of_the_memory_of_its_work(rig):
     memory.close()
 
 
+@pytest.mark.needs("receiver_not_ready")
 @forked
 @pytest.mark.concurrency
 def test_memory_that_is_dropped_in_flight_lives_until_its_work_is_read(rig):

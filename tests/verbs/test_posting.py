@@ -5,9 +5,12 @@ import sys
 import pytest
 
 from rdmapy import CompletionStatus, Opcode, QPType, SendFlags, TimedOut
+from tests.support.capabilities import needing
 from tests.support.verbs import SOON, gather
 
-connected = pytest.mark.parametrize("kind", [QPType.RC, QPType.UC], ids=lambda kind: kind.name)
+connected = pytest.mark.parametrize(
+    "kind", [QPType.RC, needing("unreliable_connections", QPType.UC)], ids=lambda kind: kind.name
+)
 
 
 def number(data):
@@ -28,6 +31,7 @@ def test_a_send_arrives_in_the_posted_receive(rig, kind):
     assert (sent.opcode, sent.status, sent.length) == (Opcode.SEND, CompletionStatus.SUCCESS, 10240)
 
 
+@pytest.mark.needs("immediate_data")
 @connected
 def test_immediate_data_arrives_with_a_send_and_with_a_write(rig, kind):
     a, b = rig.pair(kind)
@@ -49,6 +53,7 @@ def test_a_write_and_a_read_move_exactly_their_range(rig):
     assert (far.view, near.view, read.data) == (b"0abc4567", b"abcdec4h", b"c4")
 
 
+@pytest.mark.needs("scattered_reads")
 def test_lists_gather_and_scatter(rig):
     source, parts, far = rig.buffer(b"abcdefgh"), rig.buffer(12), rig.buffer(6)
     received = rig.b.post_recv([parts[8:10], parts[:0], parts[:6]])
@@ -71,6 +76,7 @@ def test_a_message_may_be_empty(rig):
     assert [work.wait(timeout=SOON).data for work in received] == [b"", b""]
 
 
+@pytest.mark.needs("atomics")
 def test_fetch_add_returns_the_old_value_and_wraps(rig):
     old, counter = rig.buffer(8), rig.buffer(8)
     seen = [
@@ -81,6 +87,7 @@ def test_fetch_add_returns_the_old_value_and_wraps(rig):
     assert number(counter.view) == (1 << 64) - 1
 
 
+@pytest.mark.needs("atomics")
 def test_compare_swap_stores_only_on_a_match(rig):
     old, word = rig.buffer(8), rig.buffer((7).to_bytes(8, sys.byteorder))
     miss = rig.a.post_compare_swap(old, word.remote, 8, 1).wait(timeout=SOON)
@@ -89,6 +96,7 @@ def test_compare_swap_stores_only_on_a_match(rig):
     assert (number(hit.data), number(word.view)) == (7, 1 << 63)
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_inline_data_is_copied_at_the_post(rig):
     a, b = rig.pair(max_inline_data=64)
     source = rig.buffer(b"first")

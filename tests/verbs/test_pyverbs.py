@@ -1,8 +1,12 @@
 import dataclasses
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import background
 from tests.support.verbs import SOON
+
+pytestmark = pytest.mark.needs("manual_connection")
 
 PEER = ["/usr/bin/python3", "-I", Path(__file__).with_name("pyverbs_peer.py")]
 

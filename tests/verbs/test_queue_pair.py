@@ -47,6 +47,7 @@ def assert_connected(rig, a, b):
     assert received.wait(timeout=SOON).length == 2000
 
 
+@pytest.mark.needs("manual_connection")
 def test_connect_takes_the_smaller_mtu_and_read_depth(rig):
     a, b = rig.qp(), rig.qp()
     assert a.state == QPState.INIT
@@ -59,6 +60,7 @@ def test_connect_takes_the_smaller_mtu_and_read_depth(rig):
     assert (now.ack_timeout, now.retry_count, now.rnr_retry) == (17, 3, 2)
 
 
+@pytest.mark.needs("manual_connection")
 def test_raw_modify_connects_and_query_reads_it_back(rig):
     a, b = rig.qp(), rig.qp()
     a.modify(**towards(b.endpoint))
@@ -74,6 +76,7 @@ def test_raw_modify_connects_and_query_reads_it_back(rig):
     assert_connected(rig, a, b)
 
 
+@pytest.mark.needs("manual_connection")
 def test_a_failed_queue_pair_can_be_reset_and_used_again(rig):
     buffer = rig.buffer(8)
     with pytest.raises(CompletionError):
@@ -101,6 +104,7 @@ def test_buffers_and_inline_size_are_cut_to_the_device(rig):
         rig.qp(max_send_wr=rig.device.limits.max_qp_wr + 1)
 
 
+@pytest.mark.needs("manual_connection")
 def test_a_refused_transition_names_what_is_missing_and_what_is_illegal(rig):
     qp = rig.qp()
     attributes = towards(rig.qp().endpoint)
@@ -118,6 +122,7 @@ def test_a_refused_transition_names_what_is_missing_and_what_is_illegal(rig):
     assert qp.state == QPState.INIT
 
 
+@pytest.mark.needs("manual_connection")
 @pytest.mark.lab_only
 def test_a_refused_transition_names_the_value_or_the_gid_at_fault(rig):
     qp = rig.qp()
@@ -137,6 +142,7 @@ def test_a_refused_transition_names_the_value_or_the_gid_at_fault(rig):
         rig.qp(source="203.0.113.9")
 
 
+@pytest.mark.needs("datagrams")
 @pytest.mark.lab_only
 def test_a_controlled_qkey_names_the_capability_that_it_needs(rdma_device):
     def as_nobody(name):
@@ -148,6 +154,7 @@ def test_a_controlled_qkey_names_the_capability_that_it_needs(rdma_device):
     in_child(as_nobody, rdma_device.name)
 
 
+@pytest.mark.needs("manual_connection")
 def test_connect_refuses_a_peer_of_another_type(rig):
     with pytest.raises(ValueError, match="RC queue pair cannot connect to UC"):
         rig.qp().connect(rig.qp(QPType.UC).endpoint)

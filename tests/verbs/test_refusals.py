@@ -6,6 +6,7 @@ from rdmapy import Access, QPType, QueueFull, SendFlags
 from tests.support.verbs import SOON, connect, gather
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_full_send_queue_refuses_and_then_recovers(rig):
     a, b = connect(rig.qp(max_send_wr=3), rig.qp())
     for number in range(3):
@@ -44,6 +45,7 @@ def test_work_that_nobody_reads_is_refused_before_it_eats_all_memory(rig):
     assert post(buffer).done
 
 
+@pytest.mark.needs("unreliable_connections")
 def test_a_bad_request_is_refused_and_leaves_the_queue_pair_working(rig):
     a, _ = rig.pair(max_send_sge=2, max_recv_sge=1)
     unreliable, _ = rig.pair(QPType.UC)

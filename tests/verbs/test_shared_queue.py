@@ -20,6 +20,7 @@ def test_queue_pairs_draw_on_one_queue_and_the_work_says_which(rig, srq):
         assert received.qp_number == receiver.number
 
 
+@pytest.mark.needs("datagrams")
 def test_a_shared_receive_leaves_out_the_header_of_a_datagram_only(rig, srq):
     sender, receiver = rig.qp(QPType.UD), rig.qp(QPType.UD, srq=srq)
     reliable, _ = connect(rig.qp(), rig.qp(srq=srq))

@@ -5,6 +5,7 @@ import gc
 import warnings
 from random import Random
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -132,6 +133,7 @@ class Verbs(RuleBasedStateMachine):
             memory.clear()
 
 
+@pytest.mark.needs("atomics")
 def test_no_sequence_of_calls_crashes_leaks_or_frees_memory_early(rdma_device):
     def explore(name):
         warnings.simplefilter("ignore", ResourceWarning)

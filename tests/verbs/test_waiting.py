@@ -29,6 +29,7 @@ def signal_when_asleep(cq, number):
     return task
 
 
+@pytest.mark.needs("manual_connection")  # or the peer's close could be the first to end them
 @pytest.mark.parametrize("closing", ["b", "cq", "pd", "device"])
 def test_a_close_ends_the_waits_of_other_threads(rig, closing):
     waiters = [Task(rig.b.post_recv(rig.buffer(8)).wait) for _ in range(2)]
@@ -88,6 +89,7 @@ def test_a_close_may_land_anywhere_in_another_thread_s_calls(rig):
         race(round % 5)
 
 
+@pytest.mark.needs("receiver_not_ready")
 @forked
 def test_threads_that_share_a_completion_queue_each_get_their_own_work(rig):
     sys.setswitchinterval(1e-4)

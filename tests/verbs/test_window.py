@@ -14,6 +14,8 @@ from tests.support.keys import assert_refused, invalidate_from_peer, is_resizabl
 from tests.support.resources import no_leaks
 from tests.support.verbs import SOON
 
+pytestmark = pytest.mark.needs("windows")
+
 READ, WRITE = Access.REMOTE_READ, Access.REMOTE_WRITE
 
 

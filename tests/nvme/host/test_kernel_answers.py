@@ -7,6 +7,7 @@ import pytest
 import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import AdminOpcode, CMRequest, CMStatus, Command, IOOpcode, Property
+from tests.support.connections import reason
 
 pytestmark = pytest.mark.lab_only
 
@@ -103,12 +104,14 @@ def test_flush_succeeds(ctrl):
     assert "Flush (namespace 1): status 0x000 (success)" in ctrl.io_queues[0].history[-1]
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_a_wrong_port_is_reason_8_with_no_nvme_status(target):
     error = rejection(target, port=4421)
     assert (error.reason, error.nvme_status, error.private_data[:4]) == (8, None, bytes(4))
     assert "reason 8 (invalid service ID)" in str(error)
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_cm_record_format_1_is_nvme_status_2(target):
     error = rejection(target, request=CMRequest(record_format=1))
     assert (error.reason, error.nvme_status) == (28, CMStatus.INVALID_RECORD_FORMAT)
@@ -119,7 +122,7 @@ def test_cm_record_format_1_is_nvme_status_2(target):
 
 def test_an_admin_queue_of_33_is_nvme_status_4(target):
     error = rejection(target, request=CMRequest(host_sq_size=32))
-    assert (error.reason, error.nvme_status) == (28, CMStatus.INVALID_HOST_SQ_SIZE)
+    assert (error.reason, error.nvme_status) == (reason(28), CMStatus.INVALID_HOST_SQ_SIZE)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_an_admin_queue_of_33_is_nvme_status_4(target):
     [
         (CMRequest(host_rq_size=1024), 32),
         (CMRequest(queue_id=1, controller_id=77), 32),
-        (b"", 1),
+        pytest.param(b"", 1, marks=pytest.mark.needs("infiniband_cm")),  # which pads it
     ],
     ids=["hrqsize-1024", "no-such-controller", "no-private-data"],
 )

@@ -43,7 +43,7 @@ def test_a_port_removed_under_load_loses_no_acknowledged_write(kernel_target):
         assert 0 < load.lost <= 32
         assert load.submitted == load.completed + load.failed + load.lost
 
-        with pytest.raises(nvme.ConnectRejected, match="invalid service ID"):
+        with pytest.raises(nvme.ConnectRejected, match=r"invalid service ID|Connection refused"):
             ctrl.reconnect()
         kernel_target.start()
         ctrl.reconnect()

@@ -81,6 +81,7 @@ def test_a_bad_argument_is_refused_before_anything_is_sent(ns, call, kind, words
         call(ns)
 
 
+@pytest.mark.needs("windows")
 def test_each_io_can_have_a_key_that_the_target_invalidates(target):
     with connect(target, remote_invalidation=True, in_capsule=False) as ctrl:
         ns, into = ctrl.namespace(1), bytearray(128 << 10)
@@ -113,7 +114,7 @@ def test_threads_share_a_queue_of_depth_one(target):
 
 def test_a_long_transfer_fits_in_a_small_locked_memory_limit(target):
     script = f"""
-    import encodings.idna, os, resource
+    import encodings.idna, encodings.utf_8_sig, os, resource
     import rdmapy._native
     from rdmapy.nvme import connect
 

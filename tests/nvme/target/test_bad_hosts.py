@@ -233,6 +233,7 @@ def test_what_the_transport_cannot_carry_ends_only_that_connection(target, contr
     assert controller.namespace_ids() == [1]
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_host_that_overruns_its_queue_is_held_back_and_answered(target):
     with open_queue(target, depth=32) as queue:
         queue.connect(target.subsystem)
@@ -242,6 +243,7 @@ def test_a_host_that_overruns_its_queue_is_held_back_and_answered(target):
     assert heads == [(2 + number) % 4 for number in range(32)]
 
 
+@pytest.mark.needs("receiver_not_ready")
 def test_a_host_that_reads_no_completions_is_held_back_and_loses_none(target, controller):
     count, request = 140, nvme.CMRequest(host_rq_size=32, host_sq_size=31).pack()
     where, before = (target.address, target.port), time.monotonic()

@@ -9,6 +9,7 @@ import pytest
 import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import AdminOpcode, CMStatus, FabricsType, IOOpcode, Status
+from tests.support.connections import reason
 from tests.support.nvme_target import connect, discover, open_queue
 from tests.support.processes import wait_until
 
@@ -56,12 +57,13 @@ def test_each_reject_status_is_named(target):
     for status in [*CMStatus, CMStatus(0x1234)]:
         with target.reject(status), pytest.raises(nvme.ConnectRejected) as caught:
             open_queue(target)
-        assert caught.value.reason == rdmapy.RejectReason.CONSUMER_DEFINED
+        assert caught.value.reason == reason(rdmapy.RejectReason.CONSUMER_DEFINED)
         assert caught.value.nvme_status == status
         assert f"NVMe status {int(status)} ({status.text})" in str(caught.value)
     assert len(target.requests) == 10
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_reject_data_of_another_protocol_is_kept_and_not_read_as_a_status(target):
     for data in (b"", b"busy", bytes(range(1, 149))):
         with target.reject(data), pytest.raises(nvme.ConnectRejected) as caught:

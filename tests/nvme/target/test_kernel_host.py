@@ -99,6 +99,7 @@ def test_the_kernel_meets_each_fault_and_recovers(scripted_target):
     assert {seen.controller_id for seen in target.commands} == {1, 2}
 
 
+@pytest.mark.needs("infiniband_cm")
 def test_the_kernel_logs_each_reject_status(scripted_target, kernel_host):
     for status in CMStatus:
         with scripted_target.reject(status), pytest.raises(lab.LabError, match="reset") as no:

@@ -9,6 +9,7 @@ import pytest
 import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import AdminOpcode, IOOpcode, LogPage, Status
+from tests.support.connections import reason
 from tests.support.nvme_target import connect, discover, open_queue
 from tests.support.processes import PYTHON, run, wait_until
 from tests.support.resources import no_leaks
@@ -16,6 +17,7 @@ from tests.support.resources import no_leaks
 HOSTS = ["nqn.2026-12.test:a", "nqn.2026-12.test:b"]
 
 
+@pytest.mark.needs("windows")
 def test_two_hosts_share_a_namespace_by_every_way_of_transfer(scripted_target):
     target = scripted_target
     with (
@@ -36,6 +38,7 @@ def test_two_hosts_share_a_namespace_by_every_way_of_transfer(scripted_target):
     assert ways >= {(HOSTS[0], 1, 0x01), (HOSTS[0], 2, 0x40), (HOSTS[1], 1, 0x4F)}
 
 
+@pytest.mark.needs("windows")
 def test_the_answer_invalidates_the_key_if_the_host_asks(scripted_target):
     request = nvme.CMRequest(host_rq_size=2, host_sq_size=1).pack()
     data = nvme.ConnectData(subsystem_nqn=scripted_target.subsystem, host_nqn=HOSTS[0]).pack()
@@ -135,7 +138,7 @@ def test_it_restarts_with_its_data_and_leaves_nothing_when_closed(rdma_address):
         target.stop()
         with pytest.raises(nvme.ConnectRejected) as caught:
             controller.reconnect()
-        assert caught.value.reason == rdmapy.RejectReason.INVALID_SERVICE_ID
+        assert caught.value.reason == reason(rdmapy.RejectReason.INVALID_SERVICE_ID)
         target.start()
         controller.reconnect()
         assert disk.read(31) == b"x" * 512
