@@ -53,7 +53,7 @@ def test_linux_joins_two_ports_and_follows_their_states(kernel_target, kernel_ho
         first.wait_for("live", timeout=0)
     a.start()
     first.wait_for("live")
-    assert "Successfully reconnected" in wait_until(lambda: kernel_host.log)
+    wait_until(lambda: "Successfully reconnected" in kernel_host.log)
     second.reset()
     second.disconnect()
     assert (kernel_host.paths, second.state) == ((first,), "deleted")

@@ -105,6 +105,8 @@ class Router:
 
     def ready(self, effect: Effect) -> Leg | None:
         """The leg on which such a call may be made at once."""
+        if (leg := self.board.chosen.get(self)) is not None and not self.board.unsettled:
+            return leg  # a loss takes a leg out of `chosen`
         leg = self.choose()
         held = leg and effect is not Effect.NONE and self.board.unsettled and self._holder(leg)
         return None if held else leg

@@ -57,7 +57,7 @@ def disturb(target, paths, ns, faults):
     """Half are losses of the path in use, and half are changes of its ANA state."""
     chance = random.Random(15)
     states = [state for state in ANAState if state != ANAState.OPTIMIZED]
-    for fault in range(faults):
+    for fault in chance.sample(range(faults), faults):
         paths.wait_until(lambda: all(p.ana_state(1) == ANAState.OPTIMIZED for p in paths.paths))
         wait_until(lambda: ns.path and ns.path.controller.io_queues[0].outstanding)
         time.sleep(chance.uniform(0, 0.2))
