@@ -77,4 +77,4 @@ def test_a_named_target_is_written_to_only_with_the_further_flag(target, tmp_pat
     assert reports.outcomes() == [*["passed"] * 5, "failed"]  # it has no Format
     assert data[:512] == b"w" * 512
     admin_history = dict(reports[-1].sections)["Captured NVMe queue 0 teardown"]
-    assert "Format NVM: status 0x001 (invalid opcode)" in admin_history
+    assert "Format NVM (namespace 1): status 0x001 (invalid opcode)" in admin_history
