@@ -91,6 +91,25 @@ static inline void record_arrival(struct rp_slot *slot, const struct ibv_wc *wc)
 	};
 }
 
+/* Holds back whatever has overtaken a read, so that work finishes in order here too. */
+__attribute__((noinline)) static void match_behind_reads(struct rp_slot *slot,
+							 const struct ibv_wc *wc, uint32_t index)
+{
+	struct rp_queue *queue = slot->queue;
+
+	for (struct rp_slot *ahead = slot->previous; ahead && !ahead->passed; ahead = ahead->previous)
+		ahead->passed = true;
+	slot->passed |= index == slot->count - 1;
+	if (wc->status != IBV_WC_SUCCESS) {
+		record_failure(slot, wc, index);
+		slot->open_reads = 0;
+	} else if (wc->opcode == IBV_WC_RDMA_READ && slot->open_reads) {
+		slot->open_reads--;
+	}
+	while (queue->oldest && queue->oldest->passed && !queue->oldest->open_reads)
+		finish(queue->cq, queue->oldest);
+}
+
 static inline void match(struct rp_cq *cq, const struct ibv_wc *wc)
 {
 	uint32_t number = wc->wr_id & RP_SLOT_MASK;
@@ -102,6 +121,11 @@ static inline void match(struct rp_cq *cq, const struct ibv_wc *wc)
 	struct rp_queue *queue = slot->queue;
 	if (!queue || slot->generation != wc->wr_id >> RP_GENERATION_SHIFT)
 		return;
+
+	if (queue->reads_lag) {
+		match_behind_reads(slot, wc, index);
+		return;
+	}
 
 	/* A send queue completes in order, so the silent requests ahead of this one succeeded. */
 	if (queue->is_send)

@@ -55,7 +55,8 @@ struct rp_slot {
 	void *work; /* the Python object, with a reference */
 	int64_t outcome;
 	uint32_t generation, count;
-	bool signaled;
+	uint32_t open_reads; /* with `passed`, kept only where reads lag */
+	bool signaled, passed;
 	struct rp_details details;
 };
 
@@ -81,6 +82,7 @@ struct rp_queue {
 	uint32_t opcodes; /* a bit for each that the type and the state allow */
 	uint32_t max_buffers, max_read_buffers, max_inline, max_length;
 	bool is_send, is_datagram, failed;
+	bool reads_lag; /* a later request may complete before a read has its data */
 };
 
 struct rp_buffer {

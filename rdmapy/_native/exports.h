@@ -21,6 +21,7 @@ struct rp_queue {
 	bool is_send;
 	bool is_datagram;
 	bool failed;
+	bool reads_lag;
 	...;
 };
 

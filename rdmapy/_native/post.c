@@ -170,6 +170,17 @@ __attribute__((cold, noinline)) static void rp_stop(struct rp_queue *queue)
 	rp_flush(queue);
 }
 
+/* Has each read make a completion of its own, and counts them. */
+__attribute__((noinline)) static void watch_reads(struct rp_slot *slot, struct ibv_send_wr *chain)
+{
+	slot->open_reads = slot->passed = 0;
+	for (uint32_t i = 0; i < slot->count; i++)
+		if (chain[i].opcode == IBV_WR_RDMA_READ) {
+			chain[i].send_flags |= IBV_SEND_SIGNALED;
+			slot->open_reads++;
+		}
+}
+
 static inline int post_chain(struct rp_queue *queue, void *work, struct ibv_send_wr *chain,
 			     uint32_t count, uint32_t opcodes, int64_t length)
 {
@@ -189,6 +200,8 @@ static inline int post_chain(struct rp_queue *queue, void *work, struct ibv_send
 	if (queue->outstanding == queue->depth || cq->reserved == cq->capacity)
 		last->send_flags |= IBV_SEND_SIGNALED;
 	slot->signaled = last->send_flags & IBV_SEND_SIGNALED;
+	if (queue->reads_lag)
+		watch_reads(slot, chain);
 	uint64_t id = work_id(cq, slot);
 	for (struct ibv_send_wr *wr = chain; wr <= last; wr++, id += 1 << RP_SLOT_BITS)
 		wr->wr_id = id;

@@ -126,7 +126,8 @@ class Context:
             check(lib.ibv_query_device(context, attributes), f"query {name}")
             self.limits = _limits(attributes, self.handle)
             self._is_mellanox = attributes.vendor_id in _MELLANOX
-            if attributes.vendor_id == _SOFT_IWARP:
+            self.is_soft_iwarp: bool = attributes.vendor_id == _SOFT_IWARP
+            if self.is_soft_iwarp:
                 _cover_unusable_offset(self.handle)
             self.port_count: int = attributes.phys_port_cnt
             self.guid = int.from_bytes(attributes.node_guid.to_bytes(8, sys.byteorder), "big")

@@ -132,6 +132,7 @@ class QPCore:
         send, recv = self.send.native, self.recv.native
         self.send.handle = self.recv.handle = self.handle
         send.qp = recv.qp = self.handle.pointer
+        send.reads_lag = self._context.is_soft_iwarp
         send.max_inline = capacity.max_inline_data
         send.max_read_buffers = min(capacity.max_send_sge, self._context.limits.max_read_sge)
         if self.kind == QPType.RC:

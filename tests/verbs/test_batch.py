@@ -113,3 +113,17 @@ def test_prepare_checks_every_request(rig):
     ]:
         with pytest.raises(ValueError, match=words):
             rig.a.prepare(requests)
+
+
+@pytest.mark.parametrize("way", ["signaled", "unsignaled", "batch"])
+def test_a_read_has_its_data_once_the_write_behind_it_has_finished(rig, way):
+    """Soft-iWARP completes the write first."""
+    far, near, byte = rig.buffer(b"r" * (4 << 20)), rig.buffer(4 << 20), rig.buffer(2)
+    if way == "batch":
+        last = rig.a.prepare([Read(near, far.remote), Write(byte[:1], byte.remote[1:])]).post()
+    else:
+        flags = SendFlags.UNSIGNALED if way == "unsignaled" else SendFlags.NONE
+        rig.a.post_read(near, far.remote, flags=flags)
+        last = rig.a.post_write(byte[:1], byte.remote[1:])
+    last.wait(timeout=SOON)
+    assert near.view[-1:] == b"r"
