@@ -16,7 +16,7 @@ from rdmapy.mad.frames import Transport
 REQUEST_KEY, REPLY_KEY = b"MPA ID Req Frame", b"MPA ID Rep Frame"
 _LONGEST_PRIVATE_DATA = 512
 _TCP = struct.Struct("!HHI4xBB")  # the ports, sequence number, header length and flags
-_FIN, _SYN, _RST = 1, 2, 4
+_FIN, _SYN, _RST, _ACK = 1, 2, 4, 16
 
 _End = tuple[bytes, int]
 
@@ -154,7 +154,9 @@ class Follower:
     def follow(self, segment: Segment, frame: int, time: float | None) -> Message | None:
         """The message of which the segment has brought a part, if any."""
         ends = segment.source, segment.destination
-        if segment.flags & _SYN:  # the ports are being used again
+        if segment.source == segment.destination:  # a reply could not be told from a request
+            return None
+        if segment.flags & (_SYN | _ACK) == _SYN:  # the ports are being used again
             self._by_ends.pop(ends, None)
             self._by_ends.pop(ends[::-1], None)
         attempt = self._by_ends.get(ends)

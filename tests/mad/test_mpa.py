@@ -136,3 +136,17 @@ def test_a_damaged_frame_gives_at_worst_a_format_error(damage, size):
         for attempt in read(pcap([*damaged, *frames, *damaged])).iwarp.attempts:
             described = describe_attempt(attempt, verbose=True, find_nvme_status=lambda *_: None)
             assert "iWARP" in "\n".join(format_lines(described))
+
+
+def test_a_repeated_answer_to_the_syn_does_not_split_an_attempt():
+    """The server sends it again if the client's first packets are lost."""
+    agreed, ask = segment(up=False, seq=0, flags=SYN | ACK), message(b"Req")
+    frames = [segment(seq=0, flags=SYN), agreed, segment(ask, id=1), agreed, segment(ask, id=2)]
+    (attempt,) = connections([*frames, segment(message(b"Rep"), up=False)])
+    assert (attempt["requests"], attempt["outcome"]) == (2, "established")
+
+
+@pytest.mark.parametrize("kind", [b"Req", b"Rep"])
+def test_a_segment_from_a_port_to_itself_is_no_attempt(kind):
+    frame = segment(message(kind), port=40000).replace(b"\xc0\0\2\2", b"\xc0\0\2\1")
+    assert connections([frame]) == []
