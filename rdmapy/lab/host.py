@@ -61,9 +61,14 @@ def kvm_works() -> bool:
 
 def time_stamp_khz() -> int | None:
     """The rate of this machine's time-stamp counter, which an emulated guest reads as its own."""
-    # On x86, Linux reports twice that rate in MHz as the BogoMIPS.
-    found = re.search(r"^bogomips\s*: (\d+\.\d+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return round(float(found[1]) * 500) if found else None
+    return time_stamp_khz_in(Path("/proc/cpuinfo").read_text())
+
+
+def time_stamp_khz_in(cpuinfo: str) -> int | None:
+    """On x86, Linux reports twice the rate in MHz as the BogoMIPS. gVisor only repeats the MHz."""
+    figures = dict(re.findall(r"^(bogomips|cpu MHz)\s*: (\d+\.\d+)$", cpuinfo, re.MULTILINE))
+    bogomips, mhz = (float(figures.get(name, 0)) for name in ("bogomips", "cpu MHz"))
+    return round(bogomips * 500) if bogomips and abs(bogomips - mhz) > 0.01 else None
 
 
 def cache_folder() -> Path:

@@ -12,7 +12,7 @@ import pytest
 
 from rdmapy import lab
 from rdmapy.errors import RdmaUnavailable
-from rdmapy.lab.host import kvm_works, time_stamp_khz
+from rdmapy.lab.host import kvm_works, time_stamp_khz, time_stamp_khz_in
 from rdmapy.lab.relay import Output
 from tests.support.processes import RDMAPY, background, run, run_cli, wait_until
 
@@ -87,7 +87,7 @@ class TestOneRun:
     def test_the_clock_keeps_the_time_of_the_host(self, one_run):
         _, _, facts = one_run
         assert facts["began"] - 2 <= int(facts["time"]) <= facts["ended"] + 2
-        if not kvm_works():
+        if not kvm_works() and time_stamp_khz():
             assert f"Detected {time_stamp_khz() / 1000:.3f} MHz" in facts["log"]
 
     def test_guest_has_soft_roce_and_no_network_card(self, one_run):
@@ -210,3 +210,16 @@ def test_output_ends_at_its_mark_however_it_is_cut(step):
         assert not output.ended
         output.feed(stream[start : start + step])
     assert (got, output.ended) == (text, True)
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "khz"),
+    [
+        ("cpu MHz\t\t: 800.000\nbogomips\t: 5200.00\n", 2_600_000),
+        ("cpu MHz\t\t: 2596.132\nbogomips\t: 2596.13\n", None),
+        ("BogoMIPS\t: 50.00\n", None),
+    ],
+    ids=["linux", "gvisor", "arm"],
+)
+def test_the_guest_is_told_a_rate_only_if_the_host_measured_one(cpuinfo, khz):
+    assert time_stamp_khz_in(cpuinfo) == khz
