@@ -40,8 +40,8 @@ def command(as_json: bool) -> None:
         fail(error, as_json=as_json, document={"devices": []})
     devices = [_describe_device(record) for record in records]
     if not as_json:
-        for device in devices:
-            click.echo("\n".join(map(escape, _device_lines(device))))
+        for device, record in zip(devices, records, strict=True):
+            click.echo("\n".join(map(escape, _device_lines(device, record.routes_by_gid))))
     if all(record.error for record in records):
         nothing = RdmaUnavailable("no RDMA device can be opened")
         fail(nothing, as_json=as_json, document={"devices": devices})
@@ -87,7 +87,7 @@ def _describe_port(port: Port) -> dict[str, Any]:
     }
 
 
-def _device_lines(device: dict[str, Any]) -> Iterator[str]:
+def _device_lines(device: dict[str, Any], routes_by_gid: bool) -> Iterator[str]:
     if "error" in device:
         yield f"{device['name']}: cannot be opened"
         yield from (f"  {line}" for line in device["error"]["message"].split("\n"))
@@ -95,10 +95,10 @@ def _device_lines(device: dict[str, Any]) -> Iterator[str]:
     firmware = f", firmware {device['firmware']}" if device["firmware"] else ""
     yield f"{device['name']}: GUID {device['guid']}{firmware}"
     for port in device["ports"]:
-        yield from _port_lines(port)
+        yield from _port_lines(port, routes_by_gid)
 
 
-def _port_lines(port: dict[str, Any]) -> Iterator[str]:
+def _port_lines(port: dict[str, Any], routes_by_gid: bool) -> Iterator[str]:
     facts = [
         port["state"],
         _spell(port["link_layer"]),
@@ -110,7 +110,9 @@ def _port_lines(port: dict[str, Any]) -> Iterator[str]:
     yield f"  port {port['number']}: {', '.join(filter(None, facts))}"
     width = max((len(gid["gid"]) for gid in port["gids"]), default=0)
     for gid in port["gids"]:
-        columns = f"{gid['gid']:{width}}  {_spell(gid['type'])}  {gid['interface'] or ''}"
+        # The kernel has no type for iWARP's GID, and reports InfiniBand's.
+        kind = _spell(gid["type"]) if routes_by_gid else "iWARP"
+        columns = f"{gid['gid']:{width}}  {kind}  {gid['interface'] or ''}"
         yield f"    GID {gid['index']:<5} {columns}".rstrip()
     for entry in port["pkeys"]:
         membership = "full" if entry["pkey"] > _PKEY_NUMBER else "limited"

@@ -57,6 +57,8 @@ def serve_until_stopped(
     count_pings: bool = False,
 ) -> None:
     """Print a line for each client that leaves, and the counters and totals at the end."""
+    from rdmapy.verbs.context import host_has_iwarp
+
     totals = {"clients": 0, "failed": 0, **({"pings": 0} if count_pings else {})}
     counting = threading.Lock()
 
@@ -81,8 +83,8 @@ def serve_until_stopped(
             (host, port), used = server.address, server.ports_used
             watches = {each: Watch(each) for each in sysfs.ports()}
             if not as_json:
-                where = format_address(server.address)
-                click.echo(f"listening on {where}{class_suffix(traffic_class)}")
+                marking = class_suffix(None if host_has_iwarp() else traffic_class, traffic_class)
+                click.echo(f"listening on {format_address(server.address)}{marking}")
             server.serve()
         movements = [watch.movement() for each, watch in watches.items() if each in used]
     if as_json:

@@ -42,3 +42,11 @@ def test_text_shows_a_port_with_its_tables():
     assert lines[1] == "port 1: active, Ethernet, MTU 4096, 2.5 Gb/s, interface lab0"
     assert "GID 1 ::ffff:192.0.2.1 RoCE v2 lab0" in lines
     assert "P_Key 0 0xffff full member" in lines
+
+
+@pytest.mark.lab_only
+@pytest.mark.needs("iwarp")
+def test_text_calls_the_gid_of_iwarp_by_its_name():
+    printed = invoke_cli("devices").stdout
+    assert "  iWARP  lab0" in printed
+    assert "InfiniBand" not in printed

@@ -102,3 +102,9 @@ def test_on_iwarp_the_class_is_not_claimed_to_be_in_use():
     assert heading.endswith("traffic class 104 (DSCP 26) if the driver applies it")
     _, result = ping_json("-Q", 104, "-c", 1)
     assert (result["traffic_class"], result["path_mtu"]) == (None, None)
+
+
+@pytest.mark.needs("iwarp")
+def test_a_server_on_iwarp_does_not_claim_that_its_class_is_in_use(rdma_address):
+    with background([*RDMAPY, "ping", "--listen", "-p", "0", "-Q", "32", rdma_address]) as server:
+        assert server.stdout.readline().endswith("(DSCP 8) if the driver applies it\n")
