@@ -42,3 +42,10 @@ def test_it_runs_the_tests_on_the_device_that_it_is_given(rdma_device, rdma_addr
     printed = run(command, cwd=ROOT, timeout=85, check=True).stdout
     assert "| Shared receive queues | ran |" in printed
     assert "| Counters | not run |" in printed
+
+
+def test_a_device_that_is_not_there_is_explained():
+    done = run([*PYTHON, "-m", "tests.support.column", "absent0", "192.0.2.1"], cwd=ROOT)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "RDMA" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import errno
 import math
 import time
@@ -74,7 +75,8 @@ class Backlog(Signal):
     def _close_ids(self) -> None:
         for cm_id in self._ids.copy():
             cm_id.close()
-        self._ids.clear()
+            with contextlib.suppress(ValueError):  # one by one, as a failover may be adding others
+                self._ids.remove(cm_id)
 
     def check(self) -> None:
         self.handle.check_open()

@@ -127,6 +127,7 @@ class Session:
         if self.fabric.has_paths:
             cm_id.connect(self.qp, **parameters)
         else:
+            self._requesting = True  # here, since the wait may end before the thread has begun
             yield from in_own_thread(functools.partial(self._request, parameters), deadline, late)
         reply = yield from self.mailbox.next_event(deadline, late)
         self.private_data = reply.private_data
@@ -145,7 +146,7 @@ class Session:
         So this thread holds it that long, and is the one to wait if it is closed meanwhile.
         Soft-iWARP even makes its TCP connection inside `connect`.
         """
-        mailbox, self._requesting = self.mailbox, True
+        mailbox = self.mailbox
         try:
             with self.queues.handle, mailbox.core.handle:
                 mailbox.id.connect(self.qp, **parameters)

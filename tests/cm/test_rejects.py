@@ -9,7 +9,7 @@ import pytest
 import rdmapy
 from rdmapy import RejectReason
 from tests.support.c_peers import compile_c
-from tests.support.connections import WAIT, Child, in_thread, unused_port
+from tests.support.connections import WAIT, Child, in_thread, reason, unused_port
 from tests.support.processes import NOBODY, background, run, wait_until
 from tests.support.resources import no_leaks, resource_counts
 
@@ -45,18 +45,17 @@ def test_no_listener_is_reason_8(rdma_address):
 
 
 @pytest.mark.needs("infiniband_cm")
-@pytest.mark.parametrize(("mode", "reason"), [("refuse", 28), ("refuse-ece", 35)])
-def test_a_c_servers_reject_brings_its_reason_and_data(rdma_address, mode, reason):
+@pytest.mark.parametrize(("mode", "number"), [("refuse", 28), ("refuse-ece", 35)])
+def test_a_c_servers_reject_brings_its_reason_and_data(rdma_address, mode, number):
     address = rdma_address, unused_port(rdma_address)
     with background(peer(mode, address, "busy")) as server:
         assert server.stdout.readline() == "listening\n"
         error = rejection_of(*address)
-    assert error.reason is RejectReason(reason)
+    assert error.reason is RejectReason(number)
     assert error.private_data == b"busy".ljust(148, b"\0")
     assert not error.retryable
 
 
-@pytest.mark.needs("infiniband_cm")
 def test_a_protocol_decodes_its_own_reject_data(listener):
     class Busy(rdmapy.ConnectionRejected):
         @classmethod
@@ -67,7 +66,7 @@ def test_a_protocol_decodes_its_own_reject_data(listener):
 
     with in_thread(lambda: listener.get_request(timeout=WAIT).reject(b"\x07")):
         error = rejection_of(*listener.address, rejected_as=Busy)
-    assert (type(error), error.retry_after, error.reason) == (Busy, 7, 28)
+    assert (type(error), error.retry_after, error.reason) == (Busy, 7, reason(28))
 
 
 @pytest.mark.needs("infiniband_cm")
@@ -84,30 +83,29 @@ def test_a_c_client_gets_our_reject_data(listener):
         request.accept()
 
 
-@pytest.mark.needs("infiniband_cm")
 @pytest.mark.concurrency
 def test_a_dropped_request_is_rejected(listener):
     with in_thread(rejection_of, *listener.address) as connecting:
         listener.get_request(timeout=WAIT)
-        assert connecting.result(WAIT).reason == RejectReason.CONSUMER_DEFINED
+        assert connecting.result(WAIT).reason == reason(RejectReason.CONSUMER_DEFINED)
 
 
-@pytest.mark.needs("infiniband_cm")
 def test_closing_a_listener_rejects_those_who_wait(listener):
     with in_thread(rejection_of, *listener.address) as connecting:
         wait_until(lambda: listener._backlog.requests)
         listener.close()
-        assert connecting.result(WAIT).reason == RejectReason.CONSUMER_DEFINED
+        assert connecting.result(WAIT).reason == reason(RejectReason.CONSUMER_DEFINED)
 
 
-@pytest.mark.needs("infiniband_cm")
 def test_a_request_beyond_the_backlog_is_rejected(rdma_address):
     with (
         rdmapy.listen(rdma_address, 0, backlog=1) as listener,
         background(peer("call", listener.address)),
     ):
         wait_until(lambda: listener._backlog.requests)
-        assert run(peer("call", listener.address)).stdout.startswith("RDMA_CM_EVENT_REJECTED 28")
+        event, status = run(peer("call", listener.address)).stdout.split()[:2]
+    assert event == "RDMA_CM_EVENT_REJECTED"
+    assert int(status) == 28 if reason(28) else int(status) < 0
 
 
 @pytest.mark.needs("infiniband_cm")

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
+from rdmapy import RdmaError
 from tests.support.capabilities import lacking
 
 # Each feature: the capability that it needs, and how the names of its tests begin.
@@ -54,7 +55,10 @@ def main():
     parser.add_argument("device", help="such as mlx5_0")
     parser.add_argument("address", help="an IP address of that device")
     options, for_pytest = parser.parse_known_args()
-    absent = lacking({needed for needed, *_ in FEATURES.values() if needed}, options.device)
+    try:
+        absent = lacking({needed for needed, *_ in FEATURES.values() if needed}, options.device)
+    except RdmaError as error:
+        parser.exit(2, f"{error}\n")
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         chosen = [f"--rdma-device={options.device}", f"--rdma-address={options.address}"]

@@ -82,7 +82,7 @@ def _connect_through_the_cm(a, b):
     channel = quiet(rdmapy.CMChannel())
     client = quiet(channel.create_id())
     with channel.create_id() as listener:
-        listener.bind(rdmapy.local_addresses()[0], 0)
+        listener.bind(a.pd.device.name, 0)
         listener.listen()
         client.resolve_address(*listener.address)
         expect(CMEventType.ADDRESS_RESOLVED)
