@@ -13,6 +13,7 @@ from rdmapy._base.core import core_of
 from rdmapy._base.text import escape
 from rdmapy.nvme.host.referrals import service_of
 from rdmapy.nvme.wire.cm import DEFAULT_PORT
+from rdmapy.nvme.wire.hiding import hiding_secrets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class TargetUnderTest:
     subsystem: str
     host_nqn: str | None
 
+    @hiding_secrets
     def connect(self, **options: Any) -> nvme.Controller:
         """`rdmapy.nvme.connect` to it. `options` come on top of its own."""
         own: dict[str, Any] = {

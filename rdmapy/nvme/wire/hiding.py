@@ -15,21 +15,29 @@ _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def _hide(options: dict[str, Any]) -> None:
+def _hidden(name: str, value: Any) -> object:
+    """A secret that is given by position or under a wrong name is about to cause a traceback."""
+    if name.endswith("secret") or (isinstance(value, str) and value.lstrip().startswith("DHHC-")):
+        return secret_or_error(name, value)
+    return value
+
+
+def _hide(arguments: tuple[object, ...], options: dict[str, Any]) -> tuple[object, ...]:
+    """Changes `options`, and returns what is to replace `arguments`."""
     for name in options:
-        if name.endswith("secret"):  # misspelt ones too
-            options[name] = secret_or_error(name, options[name])
+        options[name] = _hidden(name, options[name])
+    return tuple(_hidden("an argument", each) for each in arguments)
 
 
 def hiding_secrets(function: _F) -> _F:
-    """For the outermost function: each `*secret` option reaches it as `secret_or_error` left it."""
+    """For the outermost function: each secret reaches it as `secret_or_error` left it."""
 
     def call(*arguments: object, **options: Any) -> Any:
-        _hide(options)
+        arguments = _hide(arguments, options)
         return function(*arguments, **options)
 
     async def call_async(*arguments: object, **options: Any) -> Any:
-        _hide(options)
+        arguments = _hide(arguments, options)
         return await function(*arguments, **options)
 
     wrapper = call_async if inspect.iscoroutinefunction(function) else call

@@ -1,14 +1,18 @@
 """The parts of DH-HMAC-CHAP that need no peer. The responses are checked against Linux."""
 
+import asyncio
 import base64
 import hashlib
 import random
 
 import pytest
 
+from rdmapy import nvme
+from rdmapy.aio import nvme as aio
 from rdmapy.errors import FormatError
 from rdmapy.nvme import DHGroup, HashFunction, Secret
 from rdmapy.nvme.wire import auth, dhchap, ffdhe
+from rdmapy.testing import TargetUnderTest
 
 # From `nvme gen-dhchap-key`: the number 1, and its transformation for the host "nqn.x".
 PLAIN = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAE7ZQ1u:"
@@ -74,6 +78,22 @@ def test_generated_secrets_differ_and_do_not_show():
 def test_a_damaged_secret_is_refused_without_being_quoted(text, complaint):
     with pytest.raises(ValueError, match=complaint) as caught:
         Secret(text)
+    assert "E7ZQ1u" not in str(caught.value) + repr([e.locals for e in caught.traceback[1:]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: TargetUnderTest("192.0.2.1", 4420, "nqn.x", None).connect(dhchap_secret=PLAIN, x=1),
+        lambda: nvme.connect("192.0.2.1", subsystem="nqn.x", dhchap_key=PLAIN),
+        lambda: nvme.discover("192.0.2.1", PLAIN[:-1]),
+        lambda: asyncio.run(aio.discover("192.0.2.1", PLAIN)),
+    ],
+    ids=["fixture", "wrong name", "by position", "asyncio"],
+)
+def test_a_call_with_wrong_arguments_shows_no_secret(call):
+    with pytest.raises(TypeError, match="argument") as caught:
+        call()
     assert "E7ZQ1u" not in str(caught.value) + repr([e.locals for e in caught.traceback[1:]])
 
 
