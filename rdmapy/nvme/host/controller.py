@@ -417,10 +417,9 @@ class Controller(Resource):
         Raises:
             AuthenticationError: either side refused the other. The controller is lost.
         """
-        deadline, association = deadline_after(timeout), self._association
-        credentials = association.settings.credentials.updated(
-            dhchap_secret, dhchap_controller_secret
-        )
+        deadline = deadline_after(timeout)
+        self._handle.check_open()
+        credentials = self._credentials.updated(dhchap_secret, dhchap_controller_secret)
         if credentials.secret is None:
             raise ValueError("the controller was connected with no dhchap_secret; give one")
         self._credentials = credentials
