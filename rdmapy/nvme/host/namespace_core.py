@@ -138,7 +138,7 @@ class NamespaceCore:
     ) -> Iterator[Capsule]:
         """`command` for each part that the controller takes at once."""
         size, reads = self.block_size, command is self.read
-        if not reads:
+        if not reads and command is not self.compare:
             self.check_writable()
         for first, count in split(lba, blocks, self.most_blocks):
             how = self.way_of(memory, count * size, reads)

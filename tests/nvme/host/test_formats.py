@@ -118,7 +118,9 @@ def test_a_format_that_would_be_written_wrongly_is_only_read(target):
             ):
                 with pytest.raises(nvme.Unsupported, match=why):
                     write(ns)
-            assert not flbas or ns.read(0) == bytes(BLOCK)
+            if flbas:
+                assert ns.read(0) == bytes(BLOCK)
+                ns.compare(0, bytes(BLOCK))
     assert not sent(target, IOOpcode.WRITE)
 
 
