@@ -72,6 +72,7 @@ class Namespace:
         self, *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> Exchange[NamespaceDescriptors]:
         """Its UUID and other identifiers."""
+        self._core.check_not_retired()
         command = admin.identify(IdentifyType.NAMESPACE_DESCRIPTORS, nsid=self._core.nsid)
         core = self._core.controller.current().admin
         raw = yield from core.fetch(command, IDENTIFY_SIZE, deadline_after(timeout))
@@ -187,6 +188,7 @@ class Namespace:
         self, *, queue_id: int | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> Exchange[None]:
         """Put every write that has been answered on the media."""
+        self._core.check_not_retired()
         yield from self._core.queue(queue_id).execute(
             nvm.flush(self._core.nsid), deadline_after(timeout)
         )

@@ -79,6 +79,10 @@ class NamespaceCore:
     def retire(self, why: str) -> None:
         self._retired, self.plain_blocks = why, 0
 
+    def check_not_retired(self) -> None:
+        if self._retired is not None:
+            raise ValueError(f"namespace {self.nsid} was {self._retired}; get it anew")
+
     def check_writable(self) -> None:
         if self.unwritable is not None:
             raise Unsupported(f"rdmapy does not write to namespace {self.nsid}: {self.unwritable}")
@@ -207,8 +211,7 @@ class NamespaceCore:
 
     def _check_current(self) -> None:
         self.controller.handle.check_open()
-        if self._retired is not None:
-            raise ValueError(f"namespace {self.nsid} was {self._retired}; get it anew")
+        self.check_not_retired()
 
     def range(self, lba: int, blocks: int) -> tuple[int, int]:
         self._check_current()

@@ -108,6 +108,7 @@ def read_back(
     deadline_after(timeout)
     if (stamped := core_of(instance("load", load, LoadResult))) is None:
         raise ValueError("that load did not stamp its blocks; run it with verify=True")
+    namespace.check_not_retired()
     step, written = _blocks_in(namespace, load.size), dict(stamped)
     verifier = Verifier(range(0, namespace.blocks, step), _stamped_size(namespace), written=written)
     engine = Engine(

@@ -133,10 +133,16 @@ def test_a_namespace_is_made_formatted_and_deleted(target):
         index = plain.info.lba_formats.index(nvme.LBAFormat(ms=8, lbads=9))
         with pytest.raises(nvme.CommandError, match=rf"Format NVM \(namespace {nsid}\)"):
             ctrl.format_namespace(nsid, lba_format=63)
-        plain.write(0, b"x" * plain.block_size)
+        load = plain.run_load(count=1, write_fraction=1, verify=True)
         ctrl.format_namespace(nsid, lba_format=index, protection_type=1)
-        with pytest.raises(ValueError, match="was formatted; get it anew"):
-            plain.read(0)
+        for call in (
+            lambda: plain.read(0),
+            lambda: plain.verify(load),
+            plain.flush,
+            plain.descriptors,
+        ):
+            with pytest.raises(ValueError, match="was formatted; get it anew"):
+                call()
         protected = ctrl.namespace(nsid)
         protected.write(1, b"x" * 520)
         assert protected.read(1)[512:] == struct.pack(">H2sI", crc16(b"x" * 512), b"xx", 1)
