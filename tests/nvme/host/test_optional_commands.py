@@ -8,6 +8,7 @@ import pytest
 import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import IOOpcode, Status
+from rdmapy.nvme.host.guards import guards
 from tests.support.nvme_target import connect
 
 BLOCK = 512
@@ -28,6 +29,22 @@ def test_a_failed_comparison_writes_nothing(scripted_target):
             ns.compare_and_write(0, block(1), 2 * block(2))
     with connect(scripted_target, queue_depth=1) as ctrl, pytest.raises(ValueError, match="of 2"):
         ctrl.namespace(1).compare_and_write(0, block(1), block(2))
+
+
+def test_a_guard_that_refuses_the_write_keeps_the_compare_back_too(scripted_target):
+    def refuse_writes(queue, command):
+        if queue.queue_id and command[0] == IOOpcode.WRITE:
+            raise PermissionError
+
+    with connect(scripted_target) as ctrl:
+        ns = ctrl.namespace(1)
+        guards.append(refuse_writes)
+        try:
+            with pytest.raises(PermissionError):
+                ns.compare_and_write(0, block(0), block(1))
+        finally:
+            guards.remove(refuse_writes)
+        assert "Connect" in ctrl.io_queues[0].history[-1]
 
 
 @pytest.mark.concurrency
