@@ -20,7 +20,15 @@ from rdmapy.aio.face import (
     opening,
     shared,
 )
-from rdmapy.nvme.host import controller, discovery, namespace, queue, request, reservations
+from rdmapy.nvme.host import (
+    connecting,
+    controller,
+    discovery,
+    namespace,
+    queue,
+    request,
+    reservations,
+)
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 from rdmapy.nvme.multipath import multipath
 from rdmapy.nvme.multipath.namespace import MultipathNamespace as _Namespace
@@ -306,6 +314,6 @@ class Multipath(ClosableFace[multipath.Multipath]):
 
 
 connect_paths = hiding_secrets(opening(awaited_function_as(Multipath, multipath.connect_paths)))
-connect = hiding_secrets(opening(awaited_function_as(Controller, controller.connect)))
+connect = hiding_secrets(opening(awaited_function_as(Controller, connecting.connect)))
 open_queue = opening(awaited_function_as(Queue, queue.open_queue))
 discover = hiding_secrets(awaited_function(discovery.discover))

@@ -6,7 +6,8 @@ from rdmapy._base.exports import publish
 
 if TYPE_CHECKING:
     from rdmapy.nvme.host.authentication import Authentication
-    from rdmapy.nvme.host.controller import Controller, connect
+    from rdmapy.nvme.host.connecting import connect
+    from rdmapy.nvme.host.controller import Controller
     from rdmapy.nvme.host.discovery import discover
     from rdmapy.nvme.host.errors import (
         AuthenticationError,

@@ -11,7 +11,8 @@ from rdmapy._base.core import core_of
 from rdmapy._base.text import format_address
 from rdmapy._base.waiting import Exchange, deadline_after, exchange_of
 from rdmapy.errors import AddressError, ProtocolError, RouteError, TimedOut, Unreachable
-from rdmapy.nvme.host.controller import Controller, connect
+from rdmapy.nvme.host.connecting import connect
+from rdmapy.nvme.host.controller import Controller
 from rdmapy.nvme.host.referrals import Service, referred_service
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 from rdmapy.nvme.wire.cm import DEFAULT_PORT

@@ -8,7 +8,8 @@ from typing import Any
 from rdmapy._base.background import Background
 from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange, deadline_after, exchange_of, pause, seconds_until
-from rdmapy.nvme.host.controller import Controller, connect
+from rdmapy.nvme.host.connecting import connect
+from rdmapy.nvme.host.controller import Controller
 from rdmapy.nvme.host.request import DEFAULT_TIMEOUT
 from rdmapy.nvme.multipath.addresses import Address
 from rdmapy.nvme.multipath.connection import Connection
