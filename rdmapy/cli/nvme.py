@@ -5,9 +5,17 @@ from __future__ import annotations
 import click
 
 from rdmapy.cli import nvme_discover, nvme_identify, nvme_perf, nvme_serve
+from rdmapy.cli.nvme_secrets import refuse_misplaced_secrets
 
 
-@click.group("nvme")
+class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            refuse_misplaced_secrets(ctx, args)
+        return super().parse_args(ctx, args)
+
+
+@click.group("nvme", cls=_Group)
 def command() -> None:
     """Examine and load an NVMe-oF target, or be one.
 

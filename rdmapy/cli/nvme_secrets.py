@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -24,6 +25,15 @@ _OPTIONS = {
 }
 
 
+def refuse_misplaced_secrets(ctx: click.Context, words: list[str]) -> None:
+    """Any other option would quote one in its error, or send it. `-s` is easily typed for `-S`."""
+    flags = [flag for *both, _ in _OPTIONS.values() for flag in both]
+    for before, word in itertools.pairwise(["", *words]):
+        start, found, _ = word.partition("DHHC-1:")
+        if found and (start.rstrip("= ") or before) not in flags:
+            raise click.UsageError(f"a secret goes only after one of {', '.join(flags)}", ctx)
+
+
 def _parse(_: click.Context, __: click.Parameter, text: str | None) -> Secret | None:
     from rdmapy.nvme.wire.dhchap import Secret
 
@@ -34,7 +44,7 @@ def _parse(_: click.Context, __: click.Parameter, text: str | None) -> Secret | 
 
 
 def _read(ctx: click.Context, option: click.Parameter, name: str | None) -> Secret | None:
-    """The file may be a pipe. Its name is not repeated, in case that is the secret itself."""
+    """The file may be a pipe. Its name is not repeated, in case that is part of a secret."""
     from rdmapy.nvme.wire.identity_file import MAX_FILE_SIZE, lines_in
 
     if name is None or ctx.resilient_parsing:

@@ -254,7 +254,7 @@ def test_the_command_line_takes_secrets_as_words_or_from_files(scripted, tmp_pat
         (["-S", OURS[:-1]], "has the form"),
         (["-C", THEIRS], "needs --dhchap-secret"),
         (["--dhchap-secret-file", file], "has the form"),
-        (["--dhchap-secret-file", OURS], "cannot read the file"),
+        (["--dhchap-secret-file", OURS[7:]], "cannot read the file"),
     ]:
         done = invoke_cli(*identify, *options)
         assert done.returncode

@@ -13,6 +13,7 @@ from rdmapy.errors import FormatError
 from rdmapy.nvme import DHGroup, HashFunction, Secret
 from rdmapy.nvme.wire import auth, dhchap, ffdhe
 from rdmapy.testing import TargetUnderTest
+from tests.support.processes import invoke_cli
 
 # From `nvme gen-dhchap-key`: the number 1, and its transformation for the host "nqn.x".
 PLAIN = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAE7ZQ1u:"
@@ -95,6 +96,16 @@ def test_a_call_with_wrong_arguments_shows_no_secret(call):
     with pytest.raises(TypeError, match="argument") as caught:
         call()
     assert "E7ZQ1u" not in str(caught.value) + repr([e.locals for e in caught.traceback[1:]])
+
+
+def test_the_command_line_does_not_quote_a_misplaced_secret():
+    for words in ["-s", PLAIN], [f"--hostid={PLAIN}"], ["-S", PLAIN, PLAIN]:
+        done = invoke_cli("nvme", "discover", *words)
+        assert done.returncode == 2
+        assert "a secret goes only after" in done.stderr
+        assert "E7ZQ1u" not in done.stdout + done.stderr
+    for words in [f"-S{PLAIN}"], [f"--dhchap-secret={PLAIN}", "-C", PLAIN]:
+        assert "Missing option '-a'" in invoke_cli("nvme", "discover", *words).stderr
 
 
 @pytest.mark.parametrize("group", PRIMES)
