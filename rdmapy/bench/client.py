@@ -22,7 +22,9 @@ from rdmapy.verbs.requests import Read, Write
 OPERATIONS: dict[str, type[Read | Write]] = {"write": Write, "read": Read}
 # Several batches take turns, so that the adapter has work while Python posts one again.
 _BATCHES, _BATCH_REQUESTS, _BATCH_BYTES = 4, 64, 1 << 20
-_QUEUE_SIZES = QueueSizes(max_send_wr=_BATCHES * _BATCH_REQUESTS, max_recv_wr=1, max_send_sge=1)
+_QUEUE_SIZES = QueueSizes(
+    max_send_wr=_BATCHES * (_BATCH_REQUESTS + 1), max_recv_wr=1, max_send_sge=1
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +108,11 @@ class Client(Caller):
         return Throughput(posted, clock() - began)
 
     def _batch(self, operation: str, size: int, length: int) -> Batch:
-        request = OPERATIONS[operation](self._local[:size], self._remote)
-        return self._session.qp.prepare([request] * length)
+        requests = [OPERATIONS[operation](self._local[:size], self._remote)] * length
+        if operation == "write" and not self._session.fabric.has_paths:
+            # On iWARP a write is done once it is sent. A read cannot overtake it.
+            requests.append(Read(self._local[:1], self._remote))
+        return self._session.qp.prepare(requests)
 
     @contextlib.contextmanager
     def _explaining_failures(self) -> Iterator[None]:

@@ -35,7 +35,10 @@ class Channel:
             self._post_when_free(_SEND, message, None, SILENT)
 
     def knock(self) -> Work:
-        """An empty write, which needs no key: the peer's adapter answers, unseen by its program."""
+        """An empty write, which needs no key: the peer's adapter answers, unseen by its program.
+
+        On iWARP it is done once it is sent, and TCP ends the connection if no answer comes.
+        """
         work: Work = self._post_when_free(Opcode.WRITE, b"", _NOWHERE, SIGNALED)
         return work
 

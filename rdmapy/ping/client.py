@@ -93,7 +93,7 @@ class Client(Caller):
         for offer in self._offers:
             channel.send(offer)
             if (answer := channel.receive(stalled)) is None:
-                if self.size > max(self._largest_echoed, protocol.MTUS[0]):
+                if self.path_mtu and self.size > max(self._largest_echoed, protocol.MTUS[0]):
                     self._knock = channel.knock()
                 if (answer := channel.receive(began + timeout)) is None:
                     raise TimedOut(f"{self._session.name} did not answer a ping in {timeout:g} s.")

@@ -41,7 +41,6 @@ def test_clients_share_a_budget_and_give_their_part_back(server):
         client.verify(6000)
 
 
-@pytest.mark.needs("remote_errors")
 def test_a_client_cannot_reach_the_memory_of_another(server):
     request = protocol.pack_request(64)
     with (
@@ -49,7 +48,7 @@ def test_a_client_cannot_reach_the_memory_of_another(server):
         rdmapy.connect(*server.address, private_data=request) as other,
         pytest.raises(rdmapy.Disconnected),
     ):
-        other.write(b"x", rdmapy.RemoteBuffer.unpack(one.private_data), timeout=10)
+        other.read(bytearray(1), rdmapy.RemoteBuffer.unpack(one.private_data), timeout=10)
 
 
 def test_a_server_that_stops_ends_a_measurement_at_once(server):
@@ -72,7 +71,8 @@ def test_the_figures_agree_with_the_link(rdma_link):
         operations = client.throughput("write", 64, 0.05).operations
         assert operations <= sent_packets(rdma_link.a) - before < 2 * operations
         rdma_link.set(delay=0.02)
-        assert client.latency("read", 64, 0.05).microseconds["min"] > 40_000
+        for operation in ("read", "write"):
+            assert client.latency(operation, 64, 0.05).microseconds["min"] > 40_000
 
 
 def test_data_that_comes_back_changed_is_found(rdma_address, monkeypatch):

@@ -134,7 +134,10 @@ def test_a_node_left_from_an_earlier_device_is_called_stale(observe):
     assert_unavailable(report, "device", error, "is stale", "Restart the container")
 
 
-@pytest.mark.parametrize("interface", ["eth0", "lab0"])  # its own may have the name of the host's
+# Its own interface may have the name of the host's, which only RoCE's GID tells apart.
+@pytest.mark.parametrize(
+    "interface", ["eth0", pytest.param("lab0", marks=pytest.mark.needs("roce"))]
+)
 def test_a_namespace_with_no_rdma_address_is_told_where_the_port_is(observe, interface):
     report, addresses, *errors = observe(
         [

@@ -50,6 +50,7 @@ def test_fork_safe_is_a_warning_exactly_when_it_crashes_children(observe, value)
         assert "Unset RDMAV_FORK_SAFE" in report.find("fork", "warning")
 
 
+@pytest.mark.needs("roce")  # without netlink, libibverbs finds no provider for Soft-iWARP
 def test_a_kernel_that_does_not_promise_to_copy_on_fork_is_a_warning(observe):
     (report,) = observe([faults.refuse_rdma_netlink], Report.of)
     assert report.status == 0

@@ -97,6 +97,7 @@ def test_a_cut_link_is_not_taken_for_a_mismatch(rdma_link):
         rdma_link.set(loss=0)
 
 
+@pytest.mark.needs("roce")
 def test_a_server_that_has_stalled_is_not_taken_for_a_mismatch(rdma_link):
     rdma_link.set(mtu=JUMBO)
     port = free_port()
@@ -115,6 +116,7 @@ def test_a_server_that_has_stalled_is_not_taken_for_a_mismatch(rdma_link):
                 client.ping(1)
 
 
+@pytest.mark.needs("roce")
 def test_an_idle_client_is_kept_and_one_whose_host_has_vanished_is_dropped(rdma_link, monkeypatch):
     monkeypatch.setattr(channel, "_IDLE_SECONDS", 0.1)
     with our_server(rdma_link.b.address) as server, Client(*server.address, timeout=10) as client:
@@ -129,6 +131,7 @@ def test_an_idle_client_is_kept_and_one_whose_host_has_vanished_is_dropped(rdma_
 def test_the_counters_show_the_loss_that_a_reliable_connection_hides(rdma_link, monkeypatch):
     def paced_with_loss(*arguments):
         """Only once connected, since a lost message of the handshake would cost four seconds."""
+        watch = Watch(SysfsPort(rdma_link.a.device, 1))
         rdma_link.a.set(loss=0.03)
         for sequence in paced(*arguments):
             yield sequence
@@ -136,7 +139,6 @@ def test_the_counters_show_the_loss_that_a_reliable_connection_hides(rdma_link, 
                 break
         rdma_link.set(loss=0)
 
-    watch = Watch(SysfsPort(rdma_link.a.device, 1))
     monkeypatch.setattr(ping_modes, "paced", paced_with_loss)
     with our_server(rdma_link.b.address) as server:
         options = ["-c", 300, "-i", 0, "-s", "16K", "-W", 30, "-q", "-p", server.port]
