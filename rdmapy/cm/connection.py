@@ -239,7 +239,11 @@ class Connection(Resource):
             if not (reads and sink) or sink in data.access:
                 yield from self._perform(Encoded(opcode, data, remote), deadline, in_place=True)
                 return
-            data = data.view
+            try:
+                data = data.view
+            except ValueError:  # a bare address or a dma-buf, which cannot take a copy
+                fabric = self._session.fabric.name
+                raise ValueError(f"on {fabric}, into must be registered with {sink.name}") from None
         with byte_view("into" if reads else "data", data, writable=reads) as view:
             self._check_connected()
             if not reads and (work := self._sends.post(opcode, view, remote, SIGNALED)):

@@ -98,7 +98,7 @@ class Posting(Receiving):
         flags: SendFlags = _NO_FLAGS,
         context: object = None,
     ) -> Work:
-        """Fill all of `local` from the start of `remote`."""
+        """Fill all of `local` from the start of `remote`. On iWARP `local` needs REMOTE_WRITE."""
         if flags is _NO_FLAGS and type(remote) is RemoteBuffer:
             return self._send.post(_READ, local, remote, None, None, ALWAYS, context)
         return self._post(requests.encode_read(local, remote, flags), flags, context)

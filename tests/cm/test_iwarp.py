@@ -1,5 +1,6 @@
 """Where iWARP differs. What is the same is in the other files, which run on it too."""
 
+import ctypes
 import time
 
 import pytest
@@ -36,6 +37,17 @@ def test_a_refused_read_ends_the_connection(rdma_pair):
     client, server = rdma_pair
     with server.pd.allocate(64) as private, pytest.raises(rdmapy.Disconnected):
         client.read(bytearray(64), private.remote, timeout=WAIT)
+
+
+def test_a_read_into_a_bare_address_names_the_access_that_it_lacks(rdma_pair):
+    client, server = rdma_pair
+    memory = ctypes.create_string_buffer(8)
+    with (
+        server.pd.allocate(8, rdmapy.Access.REMOTE_READ) as far,
+        client.pd.register_address(ctypes.addressof(memory), 8) as near,
+        pytest.raises(ValueError, match="registered with REMOTE_WRITE"),
+    ):
+        client.read(near, far.remote, timeout=WAIT)
 
 
 def test_private_data_is_longer_than_on_infiniband_and_has_no_padding(rdma_address):

@@ -15,8 +15,8 @@ MODULES = [
 ]
 # Other classes, dataclasses apart, come from a method or a function and have no public constructor.
 CONSTRUCTED = {
-    "BufferCache", "BufferPool", "CMChannel", "FastRegPool", "GsiPort", "KernelTarget", "Link",
-    "RegistrationCache", "Target", "Tracker",
+    "BufferCache", "BufferPool", "CMChannel", "FastRegPool", "GsiPort", "KernelHost",
+    "KernelTarget", "Link", "RegistrationCache", "Switch", "Target", "Tracker",
 }  # fmt: skip
 SPECIAL = ("__aenter__", "__enter__", "__getitem__", "__iter__", "__len__", "__await__")
 
