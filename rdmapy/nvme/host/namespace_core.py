@@ -44,6 +44,7 @@ class NamespaceCore:
     Attributes:
         plain_blocks: those that `send_blocks` may reach: all, or none if Python has work to do.
         unwritable: why writes would be wrong, if they would.
+        retired: what has made this object useless, if anything has.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class NamespaceCore:
     ) -> None:
         self.protection, self.unwritable = protection, unwritable
         self.plain_blocks = 0 if protection or unwritable else info.nsze
-        self._retired: str | None = None
+        self.retired: str | None = None
         self.controller, self.nsid, self.info = controller, nsid, info
         layout = format_in_use(info)
         self.block_size = 1 << layout.lbads
@@ -77,11 +78,11 @@ class NamespaceCore:
         controller.namespaces[self] = None
 
     def retire(self, why: str) -> None:
-        self._retired, self.plain_blocks = why, 0
+        self.retired, self.plain_blocks = why, 0
 
     def check_not_retired(self) -> None:
-        if self._retired is not None:
-            raise ValueError(f"namespace {self.nsid} was {self._retired}; get it anew")
+        if self.retired is not None:
+            raise ValueError(f"namespace {self.nsid} was {self.retired}; get it anew")
 
     def check_writable(self) -> None:
         if self.unwritable is not None:

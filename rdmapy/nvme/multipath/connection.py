@@ -12,6 +12,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from rdmapy._base import service
 from rdmapy._base.core import core_of
 from rdmapy._base.waiting import Exchange
+from rdmapy.errors import QueueFull
 from rdmapy.nvme.host.controller import Controller
 from rdmapy.nvme.host.errors import CommandError
 from rdmapy.nvme.host.namespace import Namespace
@@ -56,6 +57,7 @@ class Connection:
         failures: the namespaces whose I/O has just failed here, and so goes elsewhere for a moment.
         asked, answered: how often the namespaces were to be identified anew, and have been.
         is_a_path: it has been put to use and not closed, so its end is an event.
+        holding_since: when it began to hold back the writes of other paths, if it does.
         loss: when it was lost, and why.
     """
 
@@ -69,6 +71,7 @@ class Connection:
         self.asked, self.answered = 1, 0
         self.wake: Callable[[], None] = lambda: None
         self.is_a_path = False
+        self.holding_since: float | None = None
         self._loss: tuple[float, str] | None = None
         self._writers = self._abandoned = self._settled = 0
         self._submitted: list[Sent] = []
@@ -111,6 +114,9 @@ class Connection:
             service.call_later(_LOOK_AGAIN, self.retire)  # a load is taking stock of its commands
         else:
             self.association.close(replaced=True)
+            for connection in list(self._board.unsettled):  # there may never be a write to do it
+                if connection.loss is not None:
+                    connection.settle()
 
     def look_again(self) -> int:
         """Have the namespaces and their states read anew. `answered` reaches the result then."""
@@ -126,7 +132,7 @@ class Connection:
         self._board.changed()
         self.wake()
 
-    # Writes. Between a call's failure and its record there is no call, and so no signal handler.
+    # Writes. A signal handler can run only at a call, so none keeps a failure from its record.
 
     def changing(self, call: Callable[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
         """Make a call that may change the namespace."""
@@ -134,9 +140,13 @@ class Connection:
         try:
             return call(*arguments, **options)
         except BaseException as error:
-            if error.__class__ is not CommandError or self.association.admin.session.ended:
-                self._abandoned += 1
-                self._board.unsettled[self] = None
+            harmless = False
+            try:
+                harmless = self._leaves_nothing_out(error)
+            finally:
+                if not harmless:
+                    self._abandoned += 1
+                    self._board.unsettled[self] = None
             raise
         finally:
             self._writers -= 1
@@ -147,12 +157,21 @@ class Connection:
         try:
             return (yield from exchange)
         except BaseException as error:
-            if error.__class__ is not CommandError or self.association.admin.session.ended:
-                self._abandoned += 1
-                self._board.unsettled[self] = None
+            harmless = False
+            try:
+                harmless = self._leaves_nothing_out(error)
+            finally:
+                if not harmless:
+                    self._abandoned += 1
+                    self._board.unsettled[self] = None
             raise
         finally:
             self._writers -= 1
+
+    def _leaves_nothing_out(self, error: BaseException) -> bool:
+        """A refusal waits for the other parts of its call, which end too if their queue does."""
+        is_refusal = isinstance(error, CommandError | QueueFull)
+        return is_refusal and all(queue.is_usable for queue in self.association.io)
 
     def follow(self, sent: Sent) -> None:
         """Inside `changing`: this write goes on after the call."""
@@ -197,7 +216,8 @@ class Connection:
         return loss[0] + (self.association.info.cqt / 1000 if seconds is None else seconds)
 
     def settle(self) -> None:
-        """After `quiet_at` has passed. What has happened since then keeps it unsettled."""
+        """Once it is lost, or `quiet_at` has passed. A write that may land keeps it unsettled."""
+        self.holding_since = None
         unsettled, lost = self._board.unsettled, self.loss is not None
         is_over = lost and self.quiet_at() <= time.monotonic()
         if self in unsettled and (is_over or (not self._loss and self._abandoned == self._settled)):

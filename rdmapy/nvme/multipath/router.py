@@ -51,7 +51,6 @@ class Router:
         self.waiting: weakref.WeakSet[object] = weakref.WeakSet()
         self._protection = protection
         self._used: int | None = None
-        self._held_since: dict[Connection, float] = {}
 
     # Choosing
 
@@ -116,10 +115,9 @@ class Router:
         unsettled = self.board.unsettled
         for connection in list(unsettled):
             if (until := connection.quiet_at()) <= time.monotonic():
-                self._held_since.pop(connection, None)
                 connection.settle()
             elif connection is not leg.connection:
-                since = self._held_since.setdefault(connection, time.monotonic())
+                since = connection.holding_since = connection.holding_since or time.monotonic()
                 if connection.loss is None and time.monotonic() > since + DEFAULT_TIMEOUT:
                     connection.end(
                         f"a write that was given up had no answer in {DEFAULT_TIMEOUT} s"

@@ -185,7 +185,8 @@ def describe_state(nsid: int, state: ANAState) -> str:
 
 
 def _shape(leg: Leg) -> tuple[object, ...]:
-    return leg.identity, leg.core.blocks, leg.core.plain_blocks, leg.core.info.anagrpid
+    core = leg.core
+    return leg.identity, core.blocks, core.plain_blocks, core.retired, core.info.anagrpid
 
 
 def _unless(reason: Callable[[], bool], exchange: Exchange[_T], due: float) -> Exchange[_T | None]:

@@ -1,12 +1,16 @@
 """A write that its path has left unanswered may still land. Nothing newer may be there by then."""
 
 import threading
+import time
 
 import pytest
 
 import rdmapy
 from rdmapy import nvme
+from rdmapy._base.core import core_of
 from rdmapy.nvme import ANAState, IOOpcode, PathEventKind
+from rdmapy.nvme.multipath import router
+from tests.support.processes import wait_until
 
 OLD, NEW = b"o" * 512, b"n" * 512
 
@@ -102,3 +106,44 @@ def test_what_depends_on_the_state_that_it_changes_is_never_sent_twice(target, p
     assert [registrant.key for registrant in ns.reservations.report().registrants] == [0xA]
     ns.write(0, OLD)  # the reservation is the host's, on any path
     assert ns.reservations.notifications() == []
+
+
+def test_a_write_with_one_part_refused_and_another_lost_waits_too(target, paths):
+    """Even if its caller hears of the loss before the controller's other queues do."""
+    ns, controller = paths.namespace(1), paths.paths[0].controller
+    core_of(controller.io_queues[0]).session.on_end.insert(0, lambda: time.sleep(0.2))
+    refusal = target.on(IOOpcode.WRITE, lba=0, times=1).fail(nvme.Status.ANA_TRANSITION)
+    target.on(IOOpcode.WRITE, lba=2048, times=1).hold(before=True)
+    target.on(IOOpcode.WRITE, lba=2048, times=1).call(
+        lambda seen: threading.Timer(0.1, core_of(controller.io_queues[0]).end, ["cut"]).start()
+    )
+    ns.write(0, bytes(2049 * 512))
+    assert refusal.hits == 1
+    assert event(paths, PathEventKind.WRITES_HELD)
+
+
+def test_a_full_queue_leaves_no_write_unanswered(target, connect):
+    with connect(queue_depth=1) as paths, target.on(IOOpcode.READ).hold():
+        ns = paths.namespace(1)
+        ns.submit_read(0)
+        with pytest.raises(rdmapy.QueueFull):
+            ns.submit_write(0, OLD)
+        paths.pin(paths.paths[1])
+        ns.write(0, NEW, timeout=5)
+
+
+def test_the_patience_with_a_write_that_was_given_up_begins_anew(target, paths, monkeypatch):
+    monkeypatch.setattr(router, "DEFAULT_TIMEOUT", 0.1)
+    one, two = paths.namespace(1), paths.namespace(target.add_namespace().nsid)
+    queue = core_of(paths.paths[0].controller.io_queues[0])
+    for _ in range(2):
+        paths.pin(paths.paths[0])
+        with target.on(IOOpcode.WRITE, times=1).hold():
+            with pytest.raises(rdmapy.TimedOut):
+                one.write(0, OLD, timeout=0.15)
+            paths.pin(paths.paths[1])
+            with pytest.raises(nvme.NoUsablePath):
+                one.write(0, NEW, timeout=0)
+        wait_until(lambda: queue.pump() or not queue.outstanding)
+        two.write(0, NEW)
+    assert not event(paths, PathEventKind.LOST)

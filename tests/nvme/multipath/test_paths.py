@@ -5,6 +5,7 @@ import gc
 import os
 import threading
 import warnings
+import weakref
 
 import pytest
 
@@ -176,6 +177,23 @@ def test_changes_of_a_namespace_are_followed(target, paths):
     paths.wait_until(lambda: two.path is None)
     with pytest.raises(nvme.NoUsablePath, match="namespace 2 is not active"):
         two.read(0, timeout=0)
+
+
+def test_a_protected_namespace_works_again_after_a_format(target, paths):
+    nsid, controller = target.add_namespace(size=4096, protection=1).nsid, paths.paths[0].controller
+    paths.namespace(nsid)
+    controller.format_namespace(nsid, lba_format=0, protection_type=1)
+    assert paths.namespace(nsid).read(0)[:512] == bytes(512)
+
+
+def test_lost_controllers_do_not_pile_up_in_a_program_that_only_reads(paths):
+    first, lost = paths.paths[0], weakref.WeakSet()
+    for _ in range(3):
+        lost.add(first.controller)
+        first.controller.disconnect()
+        paths.wait_until(lambda: first.connected)
+    gc.collect()
+    assert not lost
 
 
 def test_paths_are_discovered_and_one_that_is_down_at_first_joins_later(target, connect):
