@@ -53,7 +53,7 @@ def _abort_commands(preemption: Task, hosts: Container[HostId]) -> None:
     """All that these hosts have under way for the namespace, on live and on dead connections."""
     controller = preemption.queue.controller
     assert controller is not None
-    queues = [queue for peer in controller.peers() for queue in peer.io_queues.values()]
+    queues = [queue for queue in controller.server.queues() if queue.id and queue.controller]
     active = [task for queue in queues for task in queue.active.values()]
     for task in (*active, *controller.server.late_writes):
         owner = task.queue.controller

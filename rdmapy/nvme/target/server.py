@@ -100,6 +100,10 @@ class Server:
         found = self._links.copy().items()
         return [link for link, queue in found if link.ended is None and port in (None, queue.port)]
 
+    def queues(self) -> list[Queue]:
+        """Also those that have ended and are not closed yet. Only for its own thread."""
+        return list(self._links.values())
+
     def disconnect(self, reason: str, port: Port | None = None) -> None:
         for link in self.links(port):
             link.end(reason)

@@ -176,6 +176,14 @@ def test_only_preempt_and_abort_stops_the_writes_under_way(target, host, other, 
     assert other.read(0, 3) == block * 3
 
 
+def test_preempt_and_abort_reaches_a_connection_that_is_just_ending(target, host, other):
+    with target.on(IOOpcode.WRITE).hold(before=True):
+        host.io.submit(nvm.write(1, 0, 1), BLOCK)
+        host.admin.link.ended = "it has ended, and is not closed yet"
+        assert do(other, ABORT, B, A, type=1) == OK
+    assert other.read(0) == bytes(512)
+
+
 def test_notifications_queue_up_unless_they_are_masked(host, other):
     def release_and_clear():
         do(host, ACQUIRE, A, type=3), do(host, RELEASE, A, type=3), do(host, CLEAR, A)
