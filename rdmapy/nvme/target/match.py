@@ -14,14 +14,16 @@ from rdmapy.nvme.target.plan import DO_NOT_RETRY, Plan
 from rdmapy.nvme.target.records import ORIGIN, Entry, SeenCommand, decode
 from rdmapy.nvme.target.rules import Rule, RuleBook, RuleCore, check_counts, check_function
 from rdmapy.nvme.transport.link import SHORT_SIZE
+from rdmapy.nvme.wire.admin import parse_log_page
 from rdmapy.nvme.wire.command import Command, returns_data, sends_data
 from rdmapy.nvme.wire.completion import Completion
 from rdmapy.nvme.wire.describe import BLOCK_OPCODES
 from rdmapy.nvme.wire.nvm import BlockFields
-from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType
+from rdmapy.nvme.wire.opcodes import AdminOpcode, FabricsType, LogPage
 from rdmapy.nvme.wire.status import Status
 
 if TYPE_CHECKING:
+    from rdmapy.nvme.target.catalog import Catalog
     from rdmapy.nvme.target.rules import Action
     from rdmapy.nvme.target.task import Task
 
@@ -36,6 +38,7 @@ class CommandMatch:
     def __init__(
         self,
         book: RuleBook,
+        catalog: Catalog,
         opcode: int | None,
         queue_id: int | None,
         port_id: int | None,
@@ -45,7 +48,7 @@ class CommandMatch:
         skip: int,
         times: int | None,
     ) -> None:
-        self._book, self._port = book, port_id
+        self._book, self._catalog, self._port = book, catalog, port_id
         self._opcode = None if opcode is None else unsigned("opcode", opcode, 8)
         self._queue = None if queue_id is None else unsigned("queue_id", queue_id, 16)
         self._nsid = None if nsid is None else unsigned("nsid", nsid, 32)
@@ -92,11 +95,19 @@ class CommandMatch:
             and (lbas is None or (queue != 0 and opcode in BLOCK_OPCODES))
         )
 
-    def _add(self, name: str, action: Action, sets: str | None = None) -> Rule:
+    def _may_break_log(self, entry: Entry) -> bool:
+        """Linux cannot connect without the ANA log, which a test with one port is not about."""
+        catalog, page = self._catalog, parse_log_page(Command.unpack(entry[0])).page
+        return page != LogPage.ANA or not catalog.limits.ana or len(catalog.ports) > 1
+
+    def _add(
+        self, name: str, action: Action, sets: str | None = None, *, is_fault: bool = True
+    ) -> Rule:
         """`sets` is the attribute of a plan that only one rule can decide."""
         book, decided = self._book, None if sets is None else operator.attrgetter(sets)
         book.opcodes.update(range(256) if self._opcode is None else [self._opcode])
-        tests = self._matches, self._when
+        breaks_logs = is_fault and self._admin and self._opcode == AdminOpcode.GET_LOG_PAGE
+        tests = self._matches, self._when or (self._may_break_log if breaks_logs else None)
         return book.add(RuleCore(book, book.commands, name, *tests, action, *self._counts, decided))
 
     def _set(self, name: str, flag: str) -> Rule:
@@ -144,7 +155,7 @@ class CommandMatch:
 
             plan.response, plan.result = response, result
 
-        return self._add("respond", act, "decision")
+        return self._add("respond", act, "decision", is_fault=False)
 
     def delay(self, seconds: float) -> Rule:
         """Carry the command out, and answer that much later. Other commands go on meanwhile."""

@@ -507,13 +507,16 @@ class Target(Resource):
             port: one of `ports`.
             nsid: a namespace id.
             lba: a block or a range of blocks, of which the command must cover at least one.
-            when: a further test, which runs on the target's thread.
+            when: a further test, which runs on the target's thread. Without one, a fault for Get
+                Log Page spares the ANA log while the target has only one port.
             skip: let this many matching commands pass first.
             times: act on this many, and then no more.
         """
         self._handle.check_open()
         port_id = self._port_id(port)
-        return CommandMatch(self._rules, opcode, queue_id, port_id, nsid, lba, when, skip, times)
+        return CommandMatch(
+            self._rules, self._catalog, opcode, queue_id, port_id, nsid, lba, when, skip, times
+        )
 
     # Records
 

@@ -25,6 +25,23 @@ def test_two_ports_lead_to_one_namespace_by_different_controllers(target, host, 
     assert [port.connections for port in target.ports] == [2, 2]
 
 
+def test_a_rule_for_every_log_spares_the_ana_log_of_a_single_port(target, host):
+    """Or Linux would not connect."""
+
+    def fails(host, page):
+        return bool(host.admin.status(admin.get_log_page(page, 512), read=512))
+
+    target.on(nvme.AdminOpcode.GET_LOG_PAGE).fail(Status.INTERNAL_ERROR)
+    assert fails(host, LogPage.ANA)
+    with running() as single:
+        host = Host(single)
+        single.on(nvme.AdminOpcode.GET_LOG_PAGE).fail(Status.INTERNAL_ERROR)
+        single.on(2, queue_id=0).fail(Status.INTERNAL_ERROR)
+        assert (fails(host, LogPage.SMART), fails(host, LogPage.ANA)) == (True, False)
+        single.on(nvme.AdminOpcode.GET_LOG_PAGE, when=bool).fail(Status.INTERNAL_ERROR)
+        assert fails(host, LogPage.ANA)
+
+
 def test_an_io_queue_must_come_by_its_controllers_port(target, host):
     queue = Queue(target, 2, target.ports[1])
     answer = queue.connect(**host.names, controller_id=host.controller_id)
