@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -33,6 +34,19 @@ def in_the_library(frame):
     return frame is not None
 
 
+@contextlib.contextmanager
+def _no_collection():
+    """The collector runs others' callbacks at a chance moment, and swallows what they raise."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_no_collection()
 def interrupted(point, call, kind=Alarm, *, instead=None):
     """Run `call` with a signal at its inner call number `point`, from 1.
 
@@ -99,6 +113,7 @@ class Sweep:
         # Newer Pythons run no handler inside a function that is one step of C.
         assert self._interrupted or 0 < points <= 2, "the call was never interrupted"
 
+    @_no_collection()
     def _attempt(self, call):
         sender, raised, seen, only, skip = _Sender(), [], self._seen, self._only, self._skip
 
@@ -160,6 +175,7 @@ def real_alarms():
         if in_the_library(frame) and not _in_a_finalizer(frame):
             raise Alarm
 
+    @_no_collection()
     def attempt(call):
         try:
             signal.setitimer(signal.ITIMER_REAL, 2e-5 * next(delays))
