@@ -103,9 +103,10 @@ def test_a_bond_s_failover_spares_a_listener_and_is_named_for_a_connection():
     def check():
         wait_until(lambda: address in rdmapy.local_addresses())
         with rdmapy.listen(address, 0) as listener, connected(address) as (old, _):
-            first = listener._core._id
+            ids = listener._core._ids
+            [first] = ids
             run(["ip", "link", "set", "bond9", "type", "bond", "active_slave", "leg2"], check=True)
-            wait_until(lambda: listener._core._id is not first and listener._core._id.address)
+            wait_until(lambda: any(new is not first and new.address for new in ids.copy()))
             with in_thread(listener.accept, timeout=WAIT) as accepting:
                 rdmapy.connect(*listener.address, wait_for_listener=True).close()
                 accepting.result().close()
