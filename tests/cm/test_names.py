@@ -79,8 +79,12 @@ def test_debian_s_loopback_line_is_passed_over_everywhere():
 @pytest.mark.needs("roce")
 def test_a_silent_first_address_costs_a_share_of_the_timeout(rdma_link):
     def check():
-        first = f"precedence ::ffff:{rdma_link.b.address}/128 100\nprecedence ::/0 40\n"
-        replace_files(hosts=f"{rdma_link.b.address} far\n{HERE} far\n", **{"gai.conf": first})
+        replace_files(hosts=f"{rdma_link.b.address} far\n{HERE} far\n")
+        # Not by gai.conf, which a process reads only once.
+        look_up = socket.getaddrinfo
+        socket.getaddrinfo = lambda *name, **options: sorted(
+            look_up(*name, **options), key=lambda found: found[4][0] == HERE
+        )
         assert socket.getaddrinfo("far", 1)[0][4][0] == rdma_link.b.address
         names._SECONDS_FOR_A_TURN = 1
         with rdmapy.listen(HERE, 0) as listener, in_thread(listener.accept, timeout=WAIT):
