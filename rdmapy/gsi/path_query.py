@@ -8,6 +8,7 @@ from ipaddress import IPv6Address
 
 from rdmapy._base.descriptors import if_present
 from rdmapy._base.records import Record, octets, uint
+from rdmapy._base.sysfs import SysfsPort
 from rdmapy.errors import RouteError
 from rdmapy.mad import Mad
 from rdmapy.verbs.path import Path
@@ -70,7 +71,7 @@ def path_in(response: Mad, destination: IPv6Address) -> Path:
 
 def administrator(device: str, port: int, own_gid: IPv6Address | None = None) -> Path:
     """With `own_gid`, for a virtual function, the path has the administrator's GID too."""
-    folder = pathlib.Path("/sys/class/infiniband", device, "ports", str(port))
+    folder = pathlib.Path(SysfsPort(device, port).folder)
     lid = level = 0
     with if_present(f"read {folder}"):
         lid, level = (int((folder / name).read_text(), 0) for name in ("sm_lid", "sm_sl"))

@@ -113,6 +113,7 @@ def test_with_no_listener_it_says_that_the_host_was_reached(rdma_address):
     assert (status, result["error"]["reason"], result["received"]) == (1, 8, 0)
 
 
+@pytest.mark.lab_only  # a host with InfiniBand serves them
 @pytest.mark.parametrize("arguments", ["127.0.0.1", "--listen 127.0.0.1", "-I 127.0.0.1", "::1"])
 def test_an_address_without_rdma_gets_a_list_of_those_with_it(rdma_address, arguments):
     done = invoke_cli("ping", *arguments.split())

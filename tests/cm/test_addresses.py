@@ -37,6 +37,7 @@ def test_a_wildcard_listener_takes_both_ip_versions_and_names(tmp_path):
         run(["umount", "/etc/hosts"], check=True)
 
 
+@pytest.mark.lab_only  # a host with InfiniBand serves them
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])
 def test_loopback_gets_the_addresses_that_work(rdma_address, host):
     for use in (rdmapy.connect, rdmapy.listen):

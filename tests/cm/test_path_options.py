@@ -78,6 +78,7 @@ def test_each_side_has_its_ack_timeout(rdma_address):
         assert server.qp.query().ack_timeout == 20
 
 
+@pytest.mark.needs("roce")  # on InfiniBand the subnet manager has the last word
 def test_an_id_and_a_plain_queue_pair_take_a_class(rdma_device, rdma_address):
     with rdmapy.CMChannel() as channel:
         cm_id = channel.create_id(traffic_class=104)
@@ -86,6 +87,8 @@ def test_an_id_and_a_plain_queue_pair_take_a_class(rdma_device, rdma_address):
         cm_id.resolve_route()
         channel.get_event(timeout=WAIT)
         assert cm_id.path.traffic_class == 104
+        gids = {gid.index: gid.address for gid in rdma_device.port(cm_id.path.port).gids}
+        assert gids[cm_id.path.source_gid_index] == cm_id.path.gid  # it called its own address
     qp = rdma_device.create_pd().create_qp(rdmapy.QPType.RC, rdma_device.create_cq(1))
     qp.connect(qp.endpoint, traffic_class=104)
     assert qp.query().path.traffic_class == 104

@@ -5,7 +5,9 @@ from ipaddress import IPv4Address, IPv6Address
 
 import pytest
 
-from rdmapy import Gid, GidType, LinkLayer, Path, Port, PortState, RouteError
+from rdmapy import AddressError, Gid, GidType, LinkLayer, Path, Port, PortState, RouteError
+from rdmapy._base import sysfs
+from rdmapy.cm import addresses, sockaddr
 from rdmapy.gsi import path_query
 from rdmapy.gsi.addresses import direct_path
 from tests.mad.packets import cm_frames, pcap, run, with_mad
@@ -72,3 +74,22 @@ def test_a_gid_with_no_path_is_an_error():
 def test_a_port_with_no_subnet_manager_says_so():
     with pytest.raises(RouteError, match="knows no subnet manager"):
         path_query.administrator("absent0", 1)
+
+
+@pytest.fixture
+def infiniband_in_sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(sysfs, "DEVICES", str(tmp_path))
+    (folder := tmp_path / "hca0/ports/1").mkdir(parents=True)
+    for name, text in {"link_layer": "InfiniBand", "sm_lid": "0x11", "sm_sl": "2"}.items():
+        (folder / name).write_text(f"{text}\n")
+
+
+def test_only_a_virtual_function_gives_the_administrator_a_gid(infiniband_in_sysfs):
+    assert path_query.administrator("hca0", 1) == Path(lid=17, service_level=2)
+    assert path_query.administrator("hca0", 1, OURS).gid == IPv6Address("fec0::200:0:0:2")
+
+
+def test_infiniband_serves_loopback_but_is_still_no_peer_on_every_address(infiniband_in_sysfs):
+    addresses.check_usable(sockaddr.parse("127.0.0.1", 1), "connect", wildcard_ok=False)
+    with pytest.raises(AddressError, match="no RDMA device serves"):
+        addresses.check_usable(sockaddr.parse("0.0.0.0", 1), "connect", wildcard_ok=False)
