@@ -10,7 +10,7 @@ import rdmapy
 from rdmapy import RejectReason
 from tests.support.c_peers import compile_c
 from tests.support.connections import WAIT, Child, in_thread, reason, unused_port
-from tests.support.processes import NOBODY, background, run, wait_until
+from tests.support.processes import NOBODY, background, wait_until
 from tests.support.resources import no_leaks, resource_counts
 
 pytestmark = pytest.mark.device
@@ -100,12 +100,12 @@ def test_closing_a_listener_rejects_those_who_wait(listener):
 def test_a_request_beyond_the_backlog_is_rejected(rdma_address):
     with (
         rdmapy.listen(rdma_address, 0, backlog=1) as listener,
-        background(peer("call", listener.address)),
+        in_thread(rejection_of, *listener.address) as first,
     ):
         wait_until(lambda: listener._backlog.requests)
-        event, status = run(peer("call", listener.address)).stdout.split()[:2]
-    assert event == "RDMA_CM_EVENT_REJECTED"
-    assert int(status) == 28 if reason(28) else int(status) < 0
+        assert rejection_of(*listener.address).reason == reason(RejectReason.CONSUMER_DEFINED)
+        assert not first.done()
+        listener.close()
 
 
 @pytest.mark.needs("infiniband_cm")
