@@ -188,6 +188,7 @@ class QPCore:
         send, recv, health = self.send.native, self.recv.native, self.health
         if state == QPState.ERROR:
             self._mark_failed()
+            self._flush_what_the_driver_keeps()
             health.stop("the queue pair was moved to the error state")
         elif state == QPState.RESET:
             health.stop("the queue pair was reset")
@@ -230,7 +231,15 @@ class QPCore:
     def _halt(self) -> None:
         attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.ERROR})
         lib.ibv_modify_qp(self.handle.pointer, attributes, lib.IBV_QP_STATE)
+        self._flush_what_the_driver_keeps()
         self._halted = True
+
+    def _flush_what_the_driver_keeps(self) -> None:
+        """Soft-iWARP flushes only once, and not always its reads. In error it touches no memory."""
+        if self._context.is_soft_iwarp:
+            for queue in self._queues:
+                lib.rp_queue_flush(queue.native)
+                queue.tracker.notify()  # this may be inside a collection, so the waiters collect
 
     def _flush(self) -> None:
         for queue in self._queues:

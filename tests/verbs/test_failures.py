@@ -2,11 +2,13 @@
 
 import dataclasses
 import pickle
+import time
 
 import pytest
 
 from rdmapy import Access, CompletionError, QPState, SendFlags
 from rdmapy import CompletionStatus as Status
+from rdmapy._base.core import core_of
 from tests.support.processes import wait_until
 from tests.support.verbs import SOON, connect, gather, wrong_key
 
@@ -125,3 +127,18 @@ def test_a_read_is_refused_if_the_peer_serves_none(rig):
     buffer = rig.buffer(8)
     with pytest.raises(ValueError, match="read depth"):
         a.post_read(buffer, buffer.remote)
+
+
+@pytest.mark.needs("iwarp")
+@pytest.mark.parametrize("way", ["modify", "disconnect"])
+def test_work_that_was_posted_just_after_the_peer_left_is_flushed(rig, way):
+    """Soft-iWARP keeps it, since it flushes a queue pair only once."""
+    buffer = rig.buffer(8)
+    rig.b.close()
+    time.sleep(0.1)  # nothing tells of the driver's flush without telling rdmapy too
+    late = [rig.a.post_read(buffer, buffer.remote), rig.a.post_recv(buffer)]
+    if way == "modify":
+        rig.a.modify(state=QPState.ERROR)
+    else:
+        core_of(rig.a).fail("the peer disconnected")
+    assert [failure_of(work).status for work in late] == [Status.FLUSHED] * 2
