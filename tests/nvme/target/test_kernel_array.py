@@ -60,6 +60,7 @@ class Writer:
         return self.draw.randrange(self.PAGES - 3) * PAGE, self.draw.choice([1, 4]) * PAGE
 
 
+@pytest.mark.timeout(90 + 8 * FAULTS)
 def test_verified_io_survives_path_losses_and_ana_changes(scripted_target, kernel_host):
     target, draw, stop = scripted_target, random.Random(15), threading.Event()
     ports = target.ports[0], target.add_port()
@@ -81,12 +82,14 @@ def test_verified_io_survives_path_losses_and_ana_changes(scripted_target, kerne
             )
 
     def lose(port, other):
-        before = paths[port].controller_id
         cut = target.on(port=port, queue_id=1, skip=draw.randrange(4), times=1)
         cut.call(lambda seen: port.stop()).wait(timeout=60)
         go_on_through(other)
-        port.start()
-        wait_until(lambda: paths[port].controller_id != before)
+        # Linux calls a path live before it turns notices on, and would miss a change in between.
+        listening = target.on(nvme.AdminOpcode.ASYNC_EVENT_REQUEST, port=port, times=1)
+        with listening.call(lambda seen: None) as rule:
+            port.start()
+            rule.wait(timeout=60)
         paths[port].wait_for("live")
 
     def change(port, other):
@@ -101,13 +104,13 @@ def test_verified_io_survives_path_losses_and_ana_changes(scripted_target, kerne
     with ThreadPoolExecutor(len(writers)) as threads:
         jobs = [threads.submit(writer.work, kernel_host.device(), stop) for writer in writers]
         try:
-            for _ in range(FAULTS):
+            for fault in range(FAULTS):
                 port, other = draw.sample(ports, 2)
                 port.set_ana_state(ANAState.OPTIMIZED)
                 other.set_ana_state(ANAState.NON_OPTIMIZED)
                 paths[other].wait_for(ANAState.NON_OPTIMIZED)
                 go_on_through(port)
-                draw.choice([lose, change])(port, other)
+                (change if fault % 2 else lose)(port, other)
         finally:
             stop.set()
             for port in ports:
