@@ -42,7 +42,7 @@ def test_interrupted_calls_leave_the_paths_usable_and_the_data_right(target):
 
         def write_and_read(data):
             ns.write(0, data)
-            ns.submit_write(0, data).wait()
+            ns.submit_write(2, data).wait()  # elsewhere: no later write waits for a request
             ns.write_zeroes(1)
             return ns.read(0)
 

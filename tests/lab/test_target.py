@@ -42,7 +42,7 @@ def test_linux_joins_two_ports_and_follows_their_states(kernel_target, kernel_ho
     first, second = kernel_host.connect(kernel_target), kernel_host.connect(b)
     disk = kernel_host.device(2)
     second.wait_for(nvme.ANAState.INACCESSIBLE, nsid=2)
-    assert kernel_host.devices == (kernel_host.device(1), disk)
+    assert (kernel_host.device(1), disk) == kernel_host.devices
     assert first.controller_id != second.controller_id
 
     a.stop()

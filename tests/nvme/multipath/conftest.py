@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from rdmapy import nvme
@@ -19,6 +21,14 @@ def connect(target):
         return nvme.connect_paths(addresses, subsystem=target.subsystem, **options)
 
     return connect
+
+
+@pytest.fixture
+def no_collection():
+    """In the lab, a full collection can stop host and target for longer than a short keep-alive."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

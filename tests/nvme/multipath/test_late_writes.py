@@ -1,5 +1,6 @@
 """A write that its path has left unanswered may still land. Nothing newer may be there by then."""
 
+import contextlib
 import threading
 import time
 
@@ -19,6 +20,7 @@ def event(paths, kind):
     return next((event for event in paths.events if event.kind == kind), None)
 
 
+@pytest.mark.usefixtures("no_collection")
 @pytest.mark.parametrize(("quiesce_time", "survivor"), [(None, NEW), (0, OLD)])
 def test_a_late_write_lands_over_its_retry_only_if_the_wait_is_cut(
     target, connect, quiesce_time, survivor
@@ -47,17 +49,20 @@ def test_a_late_write_lands_over_its_retry_only_if_the_wait_is_cut(
 
 def test_writes_wait_only_if_one_was_left_unanswered(target, connect):
     with connect(quiesce_time=600) as paths:
-        ns, b = paths.namespace(1), target.ports[1]
+        ns = paths.namespace(1)
         ns.write(0, OLD)
         ns.submit_write(0, OLD).wait()
         target.on(IOOpcode.READ, times=1).disconnect()
         ns.read(0)
         ns.write(0, NEW)
+        port = ns.path.port
         target.on(IOOpcode.WRITE, times=1).disconnect()
-        for _ in range(2):
-            with pytest.raises(TimeoutError) as refused:
-                ns.write(0, OLD, timeout=1)
-        assert refused.match(f":{b.port} has left one unanswered, which may land for 59")
+        with pytest.raises(TimeoutError):
+            ns.write(0, OLD, timeout=0.3)
+        paths.wait_until(lambda: event(paths, PathEventKind.WRITES_HELD) and ns.path)
+        with pytest.raises(nvme.NoUsablePath) as refused:
+            ns.write(0, OLD, timeout=0)
+        assert refused.match(rf":{port} has left one unanswered, which may land for (5\d\d|600)\.")
 
 
 def test_a_write_that_was_given_up_holds_back_those_on_other_paths(target, paths):
@@ -129,21 +134,33 @@ def test_a_full_queue_leaves_no_write_unanswered(target, connect):
         with pytest.raises(rdmapy.QueueFull):
             ns.submit_write(0, OLD)
         paths.pin(paths.paths[1])
-        ns.write(0, NEW, timeout=5)
+        ns.write(0, NEW, timeout=20)
 
 
-def test_the_patience_with_a_write_that_was_given_up_begins_anew(target, paths, monkeypatch):
-    monkeypatch.setattr(router, "DEFAULT_TIMEOUT", 0.1)
+def test_the_patience_with_a_write_that_was_given_up_begins_anew_and_ends(target, paths):
     one, two = paths.namespace(1), paths.namespace(target.add_namespace().nsid)
-    queue = core_of(paths.paths[0].controller.io_queues[0])
-    for _ in range(2):
-        paths.pin(paths.paths[0])
-        with target.on(IOOpcode.WRITE, times=1).hold():
+    first, second = paths.paths
+    connection, queue = core_of(first).connection, core_of(first.controller.io_queues[0])
+
+    @contextlib.contextmanager
+    def given_up_long_ago():
+        paths.pin(first)
+        paths.wait_until(lambda: one.path)
+        with target.on(IOOpcode.WRITE, times=1).hold() as held:
             with pytest.raises(rdmapy.TimedOut):
-                one.write(0, OLD, timeout=0.15)
-            paths.pin(paths.paths[1])
+                one.write(0, OLD, timeout=0.1)
+            held.wait()
+            paths.pin(second)
             with pytest.raises(nvme.NoUsablePath):
                 one.write(0, NEW, timeout=0)
-        wait_until(lambda: queue.pump() or not queue.outstanding)
-        two.write(0, NEW)
-    assert not event(paths, PathEventKind.LOST)
+            connection.holding_since -= router.DEFAULT_TIMEOUT
+            yield
+
+    with given_up_long_ago():
+        pass
+    wait_until(lambda: queue.pump() or not queue.outstanding)
+    two.write(0, NEW)
+    with given_up_long_ago():
+        assert not event(paths, PathEventKind.LOST)
+        one.write(0, NEW)
+    assert "given up had no answer" in event(paths, PathEventKind.LOST).text

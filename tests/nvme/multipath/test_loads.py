@@ -26,6 +26,7 @@ def test_a_load_leaves_no_block_out_however_its_paths_fail(target, paths, verify
     assert written == [True] * count + [False]
 
 
+@pytest.mark.usefixtures("no_collection")
 def test_a_load_moves_to_a_better_path_and_ends_when_there_is_none(target, paths):
     ns, (a, b) = paths.namespace(1), target.ports
 

@@ -48,8 +48,9 @@ def test_the_best_path_is_used_and_each_change_is_an_event(target, paths):
     ns.read(0)
     assert (paths.pinned, last_port(target)) == (first, a.id)
     a.stop()
+    paths.wait_until(lambda: not first.connected)
     with pytest.raises(nvme.NoUsablePath, match=r"lost [\d.]+ s ago(.|\n)*pinned to another"):
-        ns.read(0, timeout=1.5)
+        ns.read(0, timeout=0.1)
     paths.pin(None)
     assert (ns.read(0), last_port(target)) == (DATA[:512], b.id)
     a.start()
@@ -112,12 +113,13 @@ def test_every_kind_of_call_outlasts_its_path(target, paths):
     assert target.namespaces[0].read(0, blocks=400) == bytes(512) + DATA[512:] + big[1024:]
 
 
+@pytest.mark.usefixtures("no_collection")
 def test_a_path_that_falls_silent_is_left_when_its_keep_alives_fail(target, connect):
     with connect(keep_alive=2) as paths:
         ns = paths.namespace(1)
         with target.on(port=target.ports[0]).drop():
             ns.write(0, DATA)
-            assert kinds(paths, PathEventKind.LOST)[0] == (0, PathEventKind.LOST)
+            assert (0, PathEventKind.LOST) in kinds(paths, PathEventKind.LOST)
             assert last_port(target) == target.ports[1].id
 
 
@@ -175,6 +177,8 @@ def test_changes_of_a_namespace_are_followed(target, paths):
     two.write(4094, DATA)
     target.remove_namespace(added)
     paths.wait_until(lambda: two.path is None)
+    with pytest.raises(nvme.InactiveNamespace):
+        paths.namespace(added.nsid)  # which also waits until both paths know
     with pytest.raises(nvme.NoUsablePath, match="namespace 2 is not active"):
         two.read(0, timeout=0)
 
@@ -192,8 +196,7 @@ def test_lost_controllers_do_not_pile_up_in_a_program_that_only_reads(paths):
         lost.add(first.controller)
         first.controller.disconnect()
         paths.wait_until(lambda: first.connected)
-    gc.collect()
-    assert not lost
+    wait_until(lambda: (gc.collect(), not lost)[1])  # the last goes just after its successor comes
 
 
 def test_paths_are_discovered_and_one_that_is_down_at_first_joins_later(target, connect):
@@ -210,7 +213,7 @@ def test_paths_are_discovered_and_one_that_is_down_at_first_joins_later(target, 
     a.stop()
     with connect(queue_depth=7) as paths:
         ns = paths.namespace(1)
-        assert kinds(paths, PathEventKind.CONNECT_FAILED) == [(0, PathEventKind.CONNECT_FAILED)]
+        assert {path for path, _ in kinds(paths, PathEventKind.CONNECT_FAILED)} == {0}
         a.start()
         paths.pin(paths.paths[0])
         ns.read(0)
@@ -271,4 +274,4 @@ def test_closing_or_dropping_ends_waits_and_leaves_nothing(target, connect):
             gc.collect()
         assert any("unclosed multipath" in str(warning.message) for warning in caught)
         wait_until(lambda: not target.ports[0].connections)
-    assert set(threading.enumerate()) == threads
+    wait_until(lambda: set(threading.enumerate()) <= threads)

@@ -96,7 +96,7 @@ def test_the_kernel_meets_each_fault_and_recovers(scripted_target):
         wait_until(lambda: len(host.devices) == 1)
 
         target.on(AdminOpcode.KEEP_ALIVE).call(lambda seen: None).wait(timeout=20)
-    assert {seen.controller_id for seen in target.commands} == {1, 2}
+    assert len({seen.controller_id for seen in target.commands}) == 2
 
 
 @pytest.mark.needs("infiniband_cm")

@@ -1,7 +1,7 @@
 """Namespaces with protection information."""
 
 import dataclasses
-import os
+import random
 import struct
 
 import pytest
@@ -11,7 +11,7 @@ from rdmapy.nvme.wire import nvm
 from rdmapy.nvme.wire.protection import crc16
 
 ACT, GUARD, APPLICATION, REFERENCE = (1 << bit for bit in (29, 28, 27, 26))
-DATA = os.urandom(512)
+DATA = random.Random(15).randbytes(512)  # with a guard that is not 0
 
 
 def asking(command, control, **fields):
