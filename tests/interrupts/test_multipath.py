@@ -27,6 +27,7 @@ def connect(target, ports=2):
 
 
 def test_an_interrupted_connect_or_close_leaves_nothing(target):
+    connect(target, 1).close()  # the kernel makes a completion queue at first need, and keeps it
     with no_leaks():
         for attempt in Sweep(only=f"{ONLY}/multipath"):
             if (paths := attempt(lambda: connect(target, 1))) is not INTERRUPTED:
