@@ -12,7 +12,7 @@ import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme.wire import nvm
 from tests.support import on_bytes
-from tests.support.interrupts import Alarm, Sweep
+from tests.support.interrupts import RETURNS_ARE_ATOMIC, Alarm, Sweep
 from tests.support.nvme_target import connect
 from tests.support.processes import PYTHON, run, wait_until
 from tests.support.resources import no_leaks
@@ -23,9 +23,9 @@ SIZE = 4096
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
-def sweep(attempt):
+def sweep(attempt, **options):
     """`attempt` gets a function that runs a call, with a signal at the next point each time."""
-    for interrupt in Sweep(kinds=(KeyboardInterrupt, Alarm)):
+    for interrupt in Sweep(kinds=(KeyboardInterrupt, Alarm), **options):
         attempt(interrupt)
 
 
@@ -138,7 +138,7 @@ def test_a_rule_is_in_force_only_if_its_caller_has_it(idle):
                 rule.remove()
             assert idle._rules.commands == idle._rules.requests == []
 
-    sweep(attempt)
+    sweep(attempt, returns=RETURNS_ARE_ATOMIC)
 
 
 def test_a_wait_leaves_the_rule_as_it_was(idle):

@@ -10,7 +10,7 @@ import pytest
 import rdmapy
 from rdmapy import Access, DeviceEvent, DeviceEventType, QPType
 from tests.support.capabilities import needing
-from tests.support.interrupts import INTERRUPTED, Sweep, real_alarms
+from tests.support.interrupts import INTERRUPTED, RETURNS_ARE_ATOMIC, Sweep, real_alarms
 from tests.support.resources import no_leaks
 from tests.support.verbs import SOON, Rig, gather, wrong_key
 
@@ -96,7 +96,7 @@ def test_each_completion_is_reported_exactly_once(rig, way, fails):
         "cq.wait": lambda work: rig.cq.wait(timeout=SOON),
         "work.wait": wait_for,
     }
-    for attempt in Sweep():
+    for attempt in Sweep(returns=RETURNS_ARE_ATOMIC or (way, fails) != ("work.wait", True)):
         if fails:  # on a queue pair that has failed before, work is only flushed
             qp = rig.pair(max_send_wr=1, max_recv_wr=1)[0]
         work = qp.post_write(buffer, remote)

@@ -12,6 +12,8 @@ import rdmapy
 
 PACKAGE = os.path.dirname(rdmapy.__file__)
 SIGNAL = int(signal.SIGUSR1)
+# Python 3.10 runs handlers in each frame that a result or an error passes on its way out.
+RETURNS_ARE_ATOMIC = sys.version_info >= (3, 11)
 
 
 class Alarm(Exception):
@@ -97,9 +99,19 @@ class Sweep:
         handler: runs in the signal handler, which then raises nothing.
         kinds: what it raises otherwise, in turn. The library must not take them for its own.
         only, skip: parts of the package, for a call whose other parts have sweeps of their own.
+        returns: whether the end of a Python function is a point.
     """
 
-    def __init__(self, *, handler=None, only="", skip=(), kinds=(KeyboardInterrupt, TimeoutError)):
+    def __init__(
+        self,
+        *,
+        handler=None,
+        only="",
+        skip=(),
+        kinds=(KeyboardInterrupt, TimeoutError),
+        returns=True,
+    ):
+        self._spared = ("c_return",) if returns else ("c_return", "return")
         self._only, self._skip = _folders(only), _folders(skip)
         self._seen, self._found_new, self._interrupted = set(), True, False
         self._kinds = itertools.cycle(kinds)
@@ -115,7 +127,8 @@ class Sweep:
 
     @_no_collection()
     def _attempt(self, call):
-        sender, raised, seen, only, skip = _Sender(), [], self._seen, self._only, self._skip
+        sender, raised, seen = _Sender(), [], self._seen
+        only, skip, spared = self._only, self._skip, self._spared
 
         def handler(_, frame):
             if not in_the_library(frame) or _in_a_finalizer(frame):
@@ -135,7 +148,7 @@ class Sweep:
                 file = caller.f_code.co_filename
                 if not file.startswith(PACKAGE):
                     file = frame.f_code.co_filename
-                if event != "c_return" and file.startswith(only) and not file.startswith(skip):
+                if event not in spared and file.startswith(only) and not file.startswith(skip):
                     self._found_new = True
                     sys.setprofile(None)
                     sender[SIGNAL]
