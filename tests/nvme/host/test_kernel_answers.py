@@ -14,6 +14,7 @@ pytestmark = pytest.mark.lab_only
 IDENTIFY = Command(opcode=AdminOpcode.IDENTIFY, cdw10=1)
 DNR, MORE = 0x4000, 0x2000
 OLDER_KERNEL = os.uname().release.startswith("6.1.")
+NEWER_KERNEL = not os.uname().release.startswith(("6.1.", "6.12."))
 CLOSED = "nqn.2026-12.test:closed"
 
 
@@ -161,7 +162,11 @@ def test_connect_names_the_nqn_at_fault(target, options, answer):
     ids=["cntlid-5", "record-format-1", "sqsize-0"],
 )
 def test_a_wrong_admin_connect_is_refused(target, admin, options, answer):
-    assert refusal(admin.connect, target.subsystem, **options) == answer
+    got = refusal(admin.connect, target.subsystem, **options)
+    if "sq_size" in options and NEWER_KERNEL:  # 7.3 blames no field
+        assert got in (answer, (answer[0], 0, None))
+    else:
+        assert got == answer
 
 
 def test_an_io_queue_before_its_admin_queue_is_refused(target):
