@@ -88,17 +88,18 @@ async def drive(exchange: Exchange[_T]) -> _T:
             watched = signal
             with _watching(watched, sleeper):
                 # A notification may have come since the exchange looked, so it looks once more.
-                while signal is watched:
+                while True:
                     sleeper.woken = False
                     try:
                         signal, deadline = next(exchange)
                     except StopIteration as finished:
                         late: _T = finished.value
                         return late
-                    if signal is watched:
-                        if signal.arm():  # not `|=`, which would undo a wake-up during the call
-                            sleeper.woken = True
-                        await sleeper.sleep(deadline)
+                    if signal is not watched:
+                        break
+                    if signal.arm():  # not `|=`, which would undo a wake-up during the call
+                        sleeper.woken = True
+                    await sleeper.sleep(deadline)
     except StopIteration as finished:
         result: _T = finished.value
         return result

@@ -109,9 +109,7 @@ class Placer:
         try:
             if len(buffers) == len(segments) and self._use_buffers(placement, buffers):
                 return
-            for segment in segments:
-                if view := _view_of(segment, peer_writes):
-                    views.append(view)
+            views.extend(filter(None, (_view_of(segment, peer_writes) for segment in segments)))
             if not views:
                 raise ValueError("memory is empty, and a mapping needs at least one byte")
             if buffers or not self._use_object(placement, views, peer_writes):

@@ -46,10 +46,9 @@ def command(as_json: bool, nsid: int | None, **options: Any) -> None:
             found[nsid] = controller.namespace(nsid, timeout=timeout)
         elif not core_of(controller).association.is_for_discovery:
             found.update(try_namespaces(controller, timeout))
-        errors = {n: each for n, each in found.items() if isinstance(each, Exception)}
-        namespaces = [
-            _describe(each, timeout) for each in found.values() if not isinstance(each, Exception)
-        ]
+        usable = (each for each in found.values() if not isinstance(each, Exception))
+        namespaces = [_describe(each, timeout) for each in usable]
+    errors = {n: each for n, each in found.items() if isinstance(each, Exception)}
     if as_json:
         limits = {"max_transfer": controller.max_transfer, "in_capsule_size": info.in_capsule_size}
         unusable = [{"nsid": n, **describe_error(error)} for n, error in errors.items()]

@@ -64,12 +64,12 @@ def served_addresses() -> dict[Address, SysfsPort]:
     channel = Handle("CM channel")
     try:
         create_event_channel(channel)
-        served = {a: port for a in candidates if (port := _serving_port(channel, a))}
-        if len(served) < len(candidates):  # librdmacm opens each device at its first address
+        ports = {address: _serving_port(channel, address) for address in candidates}
+        if not all(ports.values()):  # librdmacm opens each device at its first address
             check_descriptors("look for this host's RDMA addresses")
-        return served
     finally:
         channel.close()
+    return {address: port for address, port in ports.items() if port}
 
 
 def local_addresses() -> list[str]:

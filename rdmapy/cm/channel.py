@@ -63,7 +63,9 @@ class EventReader(Signal):
         """Put an event in `next`, if there is one."""
         copy = self._copy
         with self.handle as native, self._reading:
-            while self.next is None:
+            while True:
+                if self.next is not None:
+                    return
                 if not copy.is_new and (result := lib.rp_get_cm_event(native, copy)):
                     if error_number(result) not in (errno.EAGAIN, errno.EINTR):
                         check(result, "read a CM event")

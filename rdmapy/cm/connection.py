@@ -297,7 +297,9 @@ class Connection(Resource):
             session.reclaim(lambda: posted[0].done, f"{describe(posted[0])} was given up on")
 
         try:
-            while not self._try_post(request, posted):
+            while True:
+                if self._try_post(request, posted):
+                    break
                 if time.monotonic() >= deadline:
                     raise TimedOut(
                         f"the send queue to {session.name} stayed full: the peer is not keeping up"

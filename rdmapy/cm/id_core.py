@@ -101,12 +101,12 @@ class IdCore:
             lib.RDMA_OPTION_ID_TOS: options.traffic_class,
             lib.RDMA_OPTION_ID_ACK_TIMEOUT: options.ack_timeout,
         }
+        given = {name: value for name, value in chosen.items() if value is not None}
         with self.handle as native:
-            for name, value in chosen.items():
-                if value is not None:
-                    byte = ffi.new("uint8_t *", value)
-                    result = lib.rdma_set_option(native, lib.RDMA_OPTION_ID, name, byte, 1)
-                    self.check(result, "set the traffic class or the ACK timeout")
+            for name, value in given.items():
+                byte = ffi.new("uint8_t *", value)
+                result = lib.rdma_set_option(native, lib.RDMA_OPTION_ID, name, byte, 1)
+                self.check(result, "set the traffic class or the ACK timeout")
 
     def bind(self, address: Address, *, own_version_only: bool = False) -> None:
         action = f"bind to {format_address(address.pair)}"

@@ -75,23 +75,26 @@ class Relay:
 
     def run(self, timeout: float | None) -> int:
         """Relay until the program has ended and all of its output has come."""
-        began = time.monotonic()
         with self._forwarding_ctrl_c():
-            while self._status is None or not all(out.ended for out in self._outputs.values()):
-                if not self._readable:
-                    raise self._death()
-                moved = self._step(1 if self._status is None else _SECONDS_TO_DRAIN)
-                if self._status is not None and not moved:
-                    break  # a process that cannot be killed holds a pipe open
-                now = time.monotonic()
-                if self._give_up_at is not None and now > self._give_up_at:
-                    raise KeyboardInterrupt
-                if self._status is None and timeout is not None and now - began > timeout:
-                    raise LabTimeout(
-                        f"The guest was stopped after {timeout:g} s.", console=self._console_text()
-                    )
-                if not self._started and now - began > _BOOT_SECONDS:
-                    raise self._death()
+            return self._relay(timeout)
+
+    def _relay(self, timeout: float | None) -> int:
+        began = time.monotonic()
+        while self._status is None or not all(out.ended for out in self._outputs.values()):
+            if not self._readable:
+                raise self._death()
+            moved = self._step(1 if self._status is None else _SECONDS_TO_DRAIN)
+            if self._status is not None and not moved:
+                break  # a process that cannot be killed holds a pipe open
+            now = time.monotonic()
+            if self._give_up_at is not None and now > self._give_up_at:
+                raise KeyboardInterrupt
+            if self._status is None and timeout is not None and now - began > timeout:
+                raise LabTimeout(
+                    f"The guest was stopped after {timeout:g} s.", console=self._console_text()
+                )
+            if not self._started and now - began > _BOOT_SECONDS:
+                raise self._death()
         assert self._status is not None
         return self._status
 

@@ -183,9 +183,9 @@ class Wiring:
     def close(self) -> None:
         if self._claim is None:
             return
+        were_open = [adapter for adapter in self.adapters if adapter.is_open]
         with self._claim:
             self._claim = None
-            were_open = [adapter for adapter in self.adapters if adapter.is_open]
             for adapter in were_open:
                 adapter.is_open = False
             _apply(dict.fromkeys(were_open, Settings()))

@@ -136,15 +136,17 @@ def _open_port(
     for name in names or [None]:  # with no device, opening one says why
         with contextlib.ExitStack() as candidate:
             device = candidate.enter_context(open_device(name))
-            for port in device.ports:
-                if (
-                    port.state == PortState.ACTIVE
-                    and (port.link_layer == LinkLayer.INFINIBAND or not infiniband)
-                    and (not named or SysfsPort(device.name, port.number) in named)
-                    and (wanted is None or any(gid.address == wanted for gid in port.gids))
-                ):
-                    stack.enter_context(candidate.pop_all())
-                    return device, port
+            fitting = (
+                port
+                for port in device.ports
+                if port.state == PortState.ACTIVE
+                and (port.link_layer == LinkLayer.INFINIBAND or not infiniband)
+                and (not named or SysfsPort(device.name, port.number) in named)
+                and (wanted is None or any(gid.address == wanted for gid in port.gids))
+            )
+            if (port := next(fitting, None)) is not None:
+                stack.enter_context(candidate.pop_all())
+                return device, port
     kind = "InfiniBand port, which a LID needs," if infiniband else "port"
     having = "" if source is None else f" for {source}" if named else f" with the GID {source}"
     raise RdmaUnavailable(f"there is no active {kind} on this host{having}")

@@ -172,7 +172,9 @@ class Context:
     def read_events(self) -> None:
         copy = ffi.new("struct rp_device_event *")
         with self.handle as context:
-            while not (code := lib.rp_get_device_event(context, copy)):
+            while True:
+                if code := lib.rp_get_device_event(context, copy):
+                    break
                 kind = DeviceEventType(copy.type)
                 self._deliver(
                     DeviceEvent(kind, copy.port or None, copy.qp_number or None), copy.token
@@ -247,6 +249,7 @@ def join_context(name: str, join: Callable[[Context], bool]) -> Context:
         # The kernel's index tells a device from an earlier one of the same name.
         key = (name, lib.ibv_get_device_index(devices[name]))
         context = _contexts.get(key)
-        while context is None or not join(context):
+        while True:
+            if context is not None and join(context):
+                return context
             context = _contexts[key] = Context(name, devices[name])
-        return context

@@ -58,7 +58,9 @@ def interfaces() -> list[Interface]:
     check(lib.getifaddrs(first), "list the addresses of this host")
     try:
         entry = first[0]
-        while entry:
+        while True:
+            if not entry:
+                break
             name = os.fsdecode(ffi.string(entry.ifa_name)).partition(":")[0]  # eth0:1 is eth0
             found[name] = _with(found.get(name) or Interface(name, 0, b"", []), entry.ifa_addr)
             entry = entry.ifa_next

@@ -268,7 +268,9 @@ class QPCore:
         try:
             self._context.targets[self._token] = self._note_last_receive
             self._halt()
-            while self._may_hold_shared_receive and time.monotonic() < deadline:
+            while True:
+                if not self._may_hold_shared_receive or time.monotonic() >= deadline:
+                    return
                 with contextlib.suppress(ClosedError):
                     self._context.read_events()
         finally:

@@ -150,7 +150,9 @@ def register_range(
     handle, retried = region.handle, False
     with handle:
         region.memory = memory
-        while not (mr := handle.try_create(lib.ibv_reg_mr_iova2, arguments, lib.ibv_dereg_mr)):
+        while True:
+            if mr := handle.try_create(lib.ibv_reg_mr_iova2, arguments, lib.ibv_dereg_mr):
+                break
             code = error_number(-1)
             # Once even if nothing was idle: finishing work may have deregistered something.
             if code != errno.ENOMEM or (not _make_room(pd, size) and retried):

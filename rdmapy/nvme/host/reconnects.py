@@ -51,18 +51,10 @@ class Reconnects:
         """
         mine, shares = _Attempt(), restored is not None
         try:
-            # The same caller is a signal handler, which cannot wait for what it has interrupted.
-            while (other := self._under_way.setdefault(None, mine)).caller is not mine.caller:
-                if not (yield from until(other.is_over, self._signal, deadline)):
-                    raise TimedOut("the reconnect that was under way did not finish in time")
-                if shares and other.error is not None:
-                    raise copy.copy(other.error)
-                if shares and other.succeeded:
-                    break
-            else:
-                if not (restored and mine.caller in self._told and restored()):
-                    yield from steps()
-                    mine.succeeded = True
+            is_my_turn = yield from self._await_turn(mine, shares, deadline)
+            if is_my_turn and not (restored and mine.caller in self._told and restored()):
+                yield from steps()
+                mine.succeeded = True
         except RdmaError as error:
             if not isinstance(error, TimedOut):  # others may have more time
                 mine.error = copy.copy(error)  # with no traceback, which would refer back here
@@ -70,6 +62,18 @@ class Reconnects:
         finally:
             insist(self._finish, mine)
         self._told.discard(mine.caller)
+
+    def _await_turn(self, mine: _Attempt, shares: bool, deadline: float) -> Exchange[bool]:
+        """False if it `shares` the success of another attempt instead."""
+        # The same caller is a signal handler, which cannot wait for what it has interrupted.
+        while (other := self._under_way.setdefault(None, mine)).caller is not mine.caller:
+            if not (yield from until(other.is_over, self._signal, deadline)):
+                raise TimedOut("the reconnect that was under way did not finish in time")
+            if shares and other.error is not None:
+                raise copy.copy(other.error)
+            if shares and other.succeeded:
+                return False
+        return True
 
     def _finish(self, attempt: _Attempt) -> None:
         if self._under_way.get(None) is attempt:

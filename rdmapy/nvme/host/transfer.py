@@ -46,7 +46,7 @@ def transfer(core: QueueCore, capsules: Iterable[Capsule], deadline: float) -> E
         try:
             for capsule in capsules:
                 yield from submit(capsule)
-            while out:
+            for _ in range(len(out)):
                 yield from finish_oldest()
         except CommandError:
             for sent in out:  # one refusal is no reason to lose the controller

@@ -231,18 +231,22 @@ def connect_paths(
         for path in paths:
             path.background.wake()
         yield from core.until(lambda: all(path.tried for path in paths), deadline)
-        errors = [error for path in paths if (error := path.error)]
-        for error in errors:
-            if not isinstance(error, RdmaError):  # an argument is at fault
-                raise error
-        if not any(path.has_connected for path in paths):
-            first = errors[0] if errors else TimedOut()
-            first.args = (core.describe(str(first) or "no path connected in time."),)
-            raise first
+        _check_first_tries(core)
         return Multipath(core)
     except BaseException:
         insist(core.handle.close)
         raise
+
+
+def _check_first_tries(core: MultipathCore) -> None:
+    errors = [error for path in core.paths if (error := path.error)]
+    for error in errors:
+        if not isinstance(error, RdmaError):  # an argument is at fault
+            raise error
+    if not any(path.has_connected for path in core.paths):
+        first = errors[0] if errors else TimedOut()
+        first.args = (core.describe(str(first) or "no path connected in time."),)
+        raise first
 
 
 def _check_seconds(name: str, seconds: float, least: float) -> None:
