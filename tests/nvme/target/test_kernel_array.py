@@ -170,7 +170,7 @@ def cli(path, line, *, check=True):
 def test_two_hosts_fence_each_other_with_every_type(scripted_target, kernel_host):
     def may(path):
         """Through the path itself, since Linux joins both hosts' paths into one disk."""
-        commands = {"r": "-o 2 -r -l 512 -b", "w": "-o 8"}
+        commands = {"r": "--opcode=2 -r -l 512 -b", "w": "--opcode=8"}
         done = {k: cli(path, f"io-passthru -n 1 {c}", check=False) for k, c in commands.items()}
         assert all(
             "Reservation Conflict" in each.stderr for each in done.values() if each.returncode
