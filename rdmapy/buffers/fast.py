@@ -194,12 +194,17 @@ class Mapper:
         )
 
     def start(
-        self, pool: FastRegPool, memory: Segment | Sequence[Segment], access: Access
+        self,
+        pool: FastRegPool,
+        memory: Segment | Sequence[Segment],
+        access: Access,
+        into: list[Buffer] | None = None,
     ) -> tuple[FastRegMapping, Work | None]:
         """`map` without any waiting, and the bind if there is one. `poll` never reports that.
 
         Until the bind has finished, the key may only go out in a send on the same queue pair, and
-        the mapping may only be given to `abandon`: releasing it makes the queue pair fail.
+        the mapping may only be given to `abandon`: releasing it makes the queue pair fail. Whatever
+        interrupts this, the mapping is either abandoned or in `into`.
         """
         rights = window_rights(access)
         if isinstance(memory, (list, tuple)):
@@ -221,6 +226,8 @@ class Mapper:
             else:
                 self.hits += 1
             self.bounces += placement.bounced
+            if into is not None:
+                into.append(mapping)
         except BaseException:
             insist(grant.abandon)
             raise

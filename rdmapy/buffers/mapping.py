@@ -35,8 +35,8 @@ class Grant(Handle):
     """
 
     __slots__ = (
-        "_has_slot", "_key", "_key_lives", "_slots", "binds", "invalidated", "placement", "rkey",
-        "window",
+        "_abandoned", "_has_slot", "_key", "_key_lives", "_slots", "binds", "invalidated",
+        "placement", "rkey", "window",
     )  # fmt: skip
 
     def __init__(self, slots: Slots, placement: Placement) -> None:
@@ -46,7 +46,7 @@ class Grant(Handle):
         self.window: NativeWindow | None = None
         self.binds: list[Work] = []
         self._key: Handle | None = None
-        self._has_slot = self._key_lives = self.invalidated = False
+        self._has_slot = self._key_lives = self._abandoned = self.invalidated = False
         self.rkey = -1
 
     def take_slot(self) -> bool:
@@ -87,7 +87,9 @@ class Grant(Handle):
         self.closed = True
         if self.inherited:
             return
-        if (key := self._key) is not None:
+        # Closing its memory closes it too, which must not cut short the wait of `abandon`.
+        waits = self._abandoned and self.binds and self.binds[0].status is None
+        if (key := self._key) is not None and not waits:
             insist(self._revoke, key)
         Handle.close(self)
         if key is not None and self.users:
@@ -95,7 +97,7 @@ class Grant(Handle):
 
     def abandon(self) -> None:
         """Nobody has seen the key, so it can outlast its bind. Revoking it would fail the QP."""
-        self.placement.copy_to = ()
+        self.placement.copy_to, self._abandoned = (), True
         for bind in self.binds:
             if core_of(bind).call_when_finished(bind, lambda _: self.close()):
                 return

@@ -37,6 +37,14 @@ def slow(link):
     link.b.set(delay=0)
 
 
+@pytest.fixture
+def lagging():
+    """The driver's worker gets the CPU only when the test sleeps, so even local work lingers."""
+    os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+    yield
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def connect(target, **options):
     return nvme.connect(target.address, subsystem=target.subsystem, keep_alive=None, **options)
 
@@ -55,6 +63,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize(("kind", "options"), WAYS.values(), ids=WAYS)
+@pytest.mark.usefixtures("lagging")
 def test_an_interrupted_write_never_stores_the_data_of_the_next(target, slow, options, kind):
     with connect(target, **options) as controller:
         ns = controller.namespace(1)

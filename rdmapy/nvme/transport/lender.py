@@ -72,7 +72,7 @@ class Lender:
         pool, cache = self._fresh_keys
 
         def open_up(memory: Buffer | memoryview) -> None:
-            owned.append(quiet(core_of(pool).start(pool, memory, access)[0]))
+            quiet(core_of(pool).start(pool, memory, access, owned)[0])
 
         if not capsule.how & IN_PLACE:
             owned.append(quiet(cache.acquire(capsule.length)))
