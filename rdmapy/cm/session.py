@@ -257,7 +257,9 @@ class Session:
         return f"its queue pair stopped, and {change}" if change else NO_CAUSE_GIVEN
 
     def _more_about(self, failure: CompletionError) -> str:
-        if failure.status == CompletionStatus.RETRIES_EXCEEDED and (change := self._local_change()):
+        # The second is how Soft-RoCE on Linux 6.1 reports a packet that it cannot send.
+        unsent = (CompletionStatus.RETRIES_EXCEEDED, CompletionStatus.LOCAL_QP_OPERATION_ERROR)
+        if failure.status in unsent and (change := self._local_change()):
             return f"Here, {change}."
         return self.advise(failure.status, self.queues.health.first_opcode)
 

@@ -40,7 +40,7 @@ def test_a_port_removed_under_load_loses_no_acknowledged_write(kernel_target):
         remover.join()
         assert isinstance(load.error, rdmapy.Disconnected)
         assert load.completed > 0
-        assert 0 < load.lost <= 32
+        assert load.lost <= 32  # none, if the target had caught up
         assert load.submitted == load.completed + load.failed + load.lost
 
         with pytest.raises(nvme.ConnectRejected, match=r"invalid service ID|Connection refused"):

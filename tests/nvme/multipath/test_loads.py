@@ -54,13 +54,14 @@ def test_a_load_stops_at_what_is_not_the_fault_of_a_path(target, paths):
     assert refusal.hits == 1
 
 
-def disturb(target, paths, ns, faults):
+def disturb(target, paths, ns, faults, counts):
     """Half are losses of the path in use, and half are changes of its ANA state."""
     chance = random.Random(15)
     states = [state for state in ANAState if state != ANAState.OPTIMIZED]
     for fault in chance.sample(range(faults), faults):
         paths.wait_until(lambda: all(p.ana_state(1) == ANAState.OPTIMIZED for p in paths.paths))
-        wait_until(lambda: ns.path and ns.path.controller.io_queues[0].outstanding)
+        before = counts[-1]
+        wait_until(lambda before=before: counts[-1] > before)
         time.sleep(chance.uniform(0, 0.2))
         path = wait_until(lambda: ns.path)
         port = target.ports[paths.paths.index(path)]
@@ -81,11 +82,16 @@ def test_verified_io_survives_losses_and_ana_changes_of_linux(kernel_target):
     addresses = [(port.address, port.port) for port in (kernel_target, kernel_target.add_port())]
     options = {"subsystem": kernel_target.subsystem, "quiesce_time": 1, "reconnect_delay": 0.2}
     with nvme.connect_paths(addresses, **options) as paths, ThreadPoolExecutor(1) as thread:
-        ns = paths.namespace(1)
-        faulting = thread.submit(disturb, kernel_target, paths, ns, faults)
+        ns, counts = paths.namespace(1), [0]
+        faulting = thread.submit(disturb, kernel_target, paths, ns, faults, counts)
+
+        def goes_on(so_far):
+            counts.append(so_far.completed)
+            return not faulting.done()
+
         load = ns.run_load(
             duration=800, depth=8, write_fraction=0.5, random=True, blocks=2048, verify=True,
-            progress=lambda so_far: not faulting.done(),
+            progress=goes_on,
         )  # fmt: skip
         faulting.result()
         losses = sum(event.kind == PathEventKind.LOST for event in paths.events)
