@@ -45,6 +45,8 @@ KERNEL_CAPABILITIES = {
 CAPABILITIES = {
     "datagrams": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UD),
     "unreliable_connections": lambda device: _makes_queue_pairs(device, rdmapy.QPType.UC),
+    # Soft-iWARP can keep a request of Linux's target for ever if its port goes under load.
+    "complete_flush": lambda device: guest.provider() != "siw",
     "atomics": lambda device: device.limits.has_atomics,
     "windows": lambda device: device.limits.has_windows,
     "scattered_reads": lambda device: device.limits.max_read_sge > 1,

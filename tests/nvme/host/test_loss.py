@@ -32,6 +32,7 @@ def test_keep_alives_flow_while_the_script_sleeps_and_expire_when_paused(kernel_
         assert ns.read(0) == bytes(512)
 
 
+@pytest.mark.needs("complete_flush")
 def test_a_port_removed_under_load_loses_no_acknowledged_write(kernel_target):
     with nvme.connect(kernel_target.address, subsystem=kernel_target.subsystem) as ctrl:
         ns = ctrl.namespace(1)

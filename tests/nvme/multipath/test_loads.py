@@ -75,6 +75,7 @@ def disturb(target, paths, ns, faults, counts):
             port.start()
 
 
+@pytest.mark.needs("complete_flush")
 @pytest.mark.timeout(900)
 def test_verified_io_survives_losses_and_ana_changes_of_linux(kernel_target):
     """RDMAPY_TEST_FAULTS=100 makes a soak of it."""
