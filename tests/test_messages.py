@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 import rdmapy
 from rdmapy import QPState, QPType
 from rdmapy._base.waiting import deadline_after
+from tests.support.capabilities import OLDER_KERNEL
 from tests.support.connections import WAIT, connected
 from tests.support.ping import ping_json
 from tests.support.processes import invoke_cli, run
@@ -102,7 +102,7 @@ def test_a_slow_set_up_on_roce_blames_no_subnet_manager(rdma_address):
 def test_an_mtu_that_differs_is_suggested_and_the_peer_is_not_blamed(rdma_link):
     rdma_link.b.set(mtu=1500)
     with connected(rdma_link.b.address, server={"recv_size": 8192}) as (client, _):
-        if os.uname().release.startswith("6.1."):  # its driver keeps trying, and reports nothing
+        if OLDER_KERNEL:  # its driver keeps trying, and reports nothing
             with pytest.raises(rdmapy.TimedOut) as caught:
                 client.send(bytes(8192), timeout=1)
         else:

@@ -1,5 +1,6 @@
 """What a test can ask of the device or kernel with `@pytest.mark.needs(...)`, and how to tell."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import rdmapy
 from rdmapy.lab import features, guest
 
+OLDER_KERNEL = os.uname().release.startswith("6.1.")
 _IWARP_NODE = 4  # an RNIC, in the kernel's words
 
 

@@ -1,14 +1,17 @@
-"""Makes a signal arrive at a chosen point of a call. Python delivers it as it does a real one."""
+"""Makes a signal arrive at a chosen point of a call. Python delivers it as it does a real one.
+
+The collector is off meanwhile: it runs others' callbacks, and swallows what they raise.
+"""
 
 import _thread
 import contextlib
-import gc
 import itertools
 import os
 import signal
 import sys
 
 import rdmapy
+from tests.support.collector import collector_off
 
 PACKAGE = os.path.dirname(rdmapy.__file__)
 SIGNAL = int(signal.SIGUSR1)
@@ -36,19 +39,7 @@ def in_the_library(frame):
     return frame is not None
 
 
-@contextlib.contextmanager
-def _no_collection():
-    """The collector runs others' callbacks at a chance moment, and swallows what they raise."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_no_collection()
+@collector_off()
 def interrupted(point, call, kind=Alarm, *, instead=None):
     """Run `call` with a signal at its inner call number `point`, from 1.
 
@@ -125,7 +116,7 @@ class Sweep:
         # Newer Pythons run no handler inside a function that is one step of C.
         assert self._interrupted or 0 < points <= 2, "the call was never interrupted"
 
-    @_no_collection()
+    @collector_off()
     def _attempt(self, call):
         sender, raised, seen = _Sender(), [], self._seen
         only, skip, spared = self._only, self._skip, self._spared
@@ -188,7 +179,7 @@ def real_alarms():
         if in_the_library(frame) and not _in_a_finalizer(frame):
             raise Alarm
 
-    @_no_collection()
+    @collector_off()
     def attempt(call):
         try:
             signal.setitimer(signal.ITIMER_REAL, 2e-5 * next(delays))

@@ -7,13 +7,13 @@ import pytest
 import rdmapy
 from rdmapy import nvme
 from rdmapy.nvme import AdminOpcode, CMRequest, CMStatus, Command, IOOpcode, Property
+from tests.support.capabilities import OLDER_KERNEL
 from tests.support.connections import reason
 
 pytestmark = pytest.mark.lab_only
 
 IDENTIFY = Command(opcode=AdminOpcode.IDENTIFY, cdw10=1)
 DNR, MORE = 0x4000, 0x2000
-OLDER_KERNEL = os.uname().release.startswith("6.1.")
 NEWER_KERNEL = not os.uname().release.startswith(("6.1.", "6.12."))
 CLOSED = "nqn.2026-12.test:closed"
 

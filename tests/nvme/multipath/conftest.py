@@ -1,8 +1,7 @@
-import gc
-
 import pytest
 
 from rdmapy import nvme
+from tests.support.collector import collector_off
 
 
 @pytest.fixture
@@ -26,9 +25,8 @@ def connect(target):
 @pytest.fixture
 def no_collection():
     """In the lab, a full collection can stop host and target for longer than a short keep-alive."""
-    gc.disable()
-    yield
-    gc.enable()
+    with collector_off():
+        yield
 
 
 @pytest.fixture
